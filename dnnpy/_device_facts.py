@@ -1,0 +1,26 @@
+"""What dispatch may know of a device. It is a plain value, so any GPU can be tested without it."""
+
+import attrs
+
+
+@attrs.frozen(cache_hash=True, kw_only=True)
+class DeviceFacts:
+    name: str
+    kind: str
+    """"gpu", "cpu" or "other"."""
+    platform: str = ""
+    driver: str = ""
+    compute_units: int = 1
+    max_work_group: int = 256
+    local_memory: int = 32768
+    extensions: frozenset[str] = frozenset()
+    vector_width: int = 1
+    """Floats in a native vector register."""
+    exact_division: bool = False
+    """Whether a build may ask for correctly rounded f32 division and square root."""
+    nvidia_sm: int = 0
+    """NVIDIA's compute capability, 90 for Hopper; 0 on every other device."""
+
+    @property
+    def has_f64(self) -> bool:
+        return "cl_khr_fp64" in self.extensions

@@ -1,0 +1,20 @@
+"""Checks for arguments that take one of a few words, or a number."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+from .._errors import InvalidArguments
+
+
+def one_of(name: str, value: Any, choices: Collection[str], prefix: str = "") -> str:
+    word = value.lower().removeprefix(prefix) if isinstance(value, str) else None
+    if word is None or word not in choices:
+        raise InvalidArguments(f"{name}={value!r} is not one of {', '.join(choices)}")
+    return word
+
+
+def as_real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or value != value:
+        raise InvalidArguments(f"{name}={value!r} must be a real number")
+    return float(value)

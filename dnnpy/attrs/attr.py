@@ -1,0 +1,149 @@
+"""The attributes of a primitive."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from .._dtypes import DType
+from .._errors import InvalidArguments
+from .._frozen_map import FrozenMap
+from .._memory_desc import MemoryDesc, require_desc
+from ._choices import one_of
+from .post_ops import PostOp
+from .quant import Quant
+
+MAX_POST_OPS = 32
+FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
+ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
+_ROUNDED_ARGUMENTS = ("dst", "diff_src", "diff_weights")
+_DYNAMIC_DEFAULTS = {"dynamic_mx": (DType.e8m0, (1, 32)), "dynamic_fp": (DType.f8_e4m3, (1, 16))}
+
+
+@attrs.frozen(init=False)
+class Dropout:
+    """Dropout before the post-ops. `mask` describes an optional u8 output with dst's dims.
+
+    Execution takes `dropout_probability`, `dropout_seed` and, with `use_offset`, `dropout_offset`.
+    """
+
+    mask: MemoryDesc | None
+    use_offset: bool
+
+    def __init__(self, mask: MemoryDesc | None = None, use_offset: bool = False) -> None:
+        if mask is not None and require_desc("mask", mask).dtype not in (DType.u8, DType.s8):
+            raise InvalidArguments(f"the dropout mask must be u8 or s8, not {mask.dtype}")
+        self.__attrs_init__(mask, bool(use_offset))
+
+
+@attrs.frozen(init=False)
+class Attr:
+    """Quantization, post-ops and modes. The mappings are keyed by argument name."""
+
+    scales: FrozenMap[Quant]
+    zero_points: FrozenMap[Quant]
+    precomputed_reductions: FrozenMap[Quant]
+    post_ops: tuple[PostOp, ...]
+    fpmath: str
+    accumulation: str
+    rounding: FrozenMap[str]
+    deterministic: bool
+    dropout: Dropout | None
+    scratchpad: str
+
+    def __init__(
+        self,
+        scales: Mapping[str, Quant] | None = None,
+        zero_points: Mapping[str, Quant] | None = None,
+        precomputed_reductions: Mapping[str, Quant] | Quant | None = None,
+        post_ops: Sequence[PostOp] | None = None,
+        fpmath: str | None = None,
+        accumulation: str = "strict",
+        rounding: Mapping[str, str] | str | None = None,
+        deterministic: bool = False,
+        dropout: Dropout | None = None,
+        scratchpad: str = "library",
+    ) -> None:
+        if isinstance(precomputed_reductions, Quant):
+            precomputed_reductions = {"src": precomputed_reductions}
+        if not isinstance(dropout, Dropout | None):
+            raise InvalidArguments(f"dropout={dropout!r} must be a dnnpy.Dropout")
+        if fpmath is None:
+            fpmath = os.environ.get("DNNPY_DEFAULT_FPMATH_MODE") or "strict"
+        self.__attrs_init__(
+            _quants("scales", scales, DType.f32),
+            _quants("zero_points", zero_points, DType.s32),
+            _quants("precomputed_reductions", precomputed_reductions, DType.s32),
+            _post_ops(post_ops),
+            one_of("fpmath", fpmath, FPMATH_MODES),
+            one_of("accumulation", accumulation, ACCUMULATION_MODES),
+            _rounding(rounding),
+            bool(deterministic),
+            dropout,
+            one_of("scratchpad", scratchpad, ("library", "user")),
+        )
+
+
+def _quants(field: str, given: Any, default_dtype: DType) -> FrozenMap[Quant]:
+    if not isinstance(given, Mapping | None):
+        raise InvalidArguments(f"{field}={given!r} must map argument names to dnnpy.Quant")
+    return FrozenMap(
+        (argument, _with_defaults(field, argument, quant, default_dtype))
+        for argument, quant in (given or {}).items()
+    )
+
+
+def _with_defaults(field: str, argument: str, quant: Any, default_dtype: DType) -> Quant:
+    name = f"{field}[{argument!r}]"
+    if not isinstance(quant, Quant):
+        raise InvalidArguments(
+            f"{name}={quant!r} must be a dnnpy.Quant; the values are given at execution"
+        )
+    groups = quant.groups
+    if quant.mode != "static":
+        if (field, argument) != ("scales", "dst"):
+            raise InvalidArguments(f"{name}: mode={quant.mode!r} is only for dst scales")
+        default_dtype, default_groups = _DYNAMIC_DEFAULTS[quant.mode]
+        groups = groups or default_groups
+        if quant.dtype not in (None, default_dtype):
+            raise InvalidArguments(
+                f"{name}: mode={quant.mode!r} makes {default_dtype} scales, not {quant.dtype}"
+            )
+    dtype = quant.dtype or default_dtype
+    legal = {
+        "scales": not dtype.is_integer and dtype.bits >= 8,
+        "zero_points": dtype not in (DType.e8m0, DType.s64),
+        "precomputed_reductions": dtype == DType.s32,
+    }
+    if not legal[field]:
+        raise InvalidArguments(
+            f"{name}: dtype={dtype} is not allowed. Scales are floating types of 8 bits or more, "
+            "zero points any type but e8m0 and s64, and reductions s32"
+        )
+    if dtype == quant.dtype and groups == quant.groups:
+        return quant
+    return Quant(quant.mask, groups, dtype, tag=quant.tag, mode=quant.mode)
+
+
+def _post_ops(given: Any) -> tuple[PostOp, ...]:
+    if not isinstance(given, Sequence | None):
+        raise InvalidArguments(f"post_ops={given!r} must be a list of dnnpy.post_ops values")
+    chain = tuple(given or ())
+    if len(chain) > MAX_POST_OPS:
+        raise InvalidArguments(f"post_ops has {len(chain)} entries; the limit is {MAX_POST_OPS}")
+    for index, post_op in enumerate(chain):
+        if not isinstance(post_op, PostOp):
+            raise InvalidArguments(f"post_ops[{index}]={post_op!r} is not from dnnpy.post_ops")
+    return chain
+
+
+def _rounding(given: Any) -> FrozenMap[str]:
+    modes = {"dst": given} if isinstance(given, str) else given or {}
+    if not isinstance(modes, Mapping):
+        raise InvalidArguments(f"rounding={given!r} must be a mode, or map arguments to modes")
+    return FrozenMap(
+        (one_of("the rounded argument", argument, _ROUNDED_ARGUMENTS), "stochastic")
+        for argument, mode in modes.items()
+        if one_of("rounding", mode, ("environment", "stochastic")) == "stochastic"
+    )

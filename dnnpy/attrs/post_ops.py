@@ -1,0 +1,92 @@
+"""Operations fused onto a primitive's result. They run in f32, in order, on the value `x`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from .._dtypes import DType, as_dtype
+from .._errors import InvalidArguments
+from .._memory_desc import MemoryDesc, require_desc
+from ._choices import as_real, one_of
+from .quant import as_mask
+
+DST_TWIN = "_use_dst_for_bwd"
+_ELTWISE = (
+    "abs clip clip_v2 elu exp gelu_erf gelu_tanh hardsigmoid hardswish linear log logistic mish "
+    "pow relu round soft_relu sqrt square swish tanh"
+).split()
+_WITH_TWINS = ("clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh")
+ELTWISE_ALGS = (*_ELTWISE, *(alg + DST_TWIN for alg in _WITH_TWINS))
+BINARY_ALGS = ("add", "sub", "mul", "div", "min", "max", "eq", "ne", "lt", "le", "gt", "ge")
+
+
+@attrs.frozen(init=False)
+class Eltwise:
+    """`x = alg(x)`. As in oneDNN, `alpha` and `beta` default to 0: SiLU is swish with alpha 1."""
+
+    alg: str
+    alpha: float
+    beta: float
+
+    def __init__(self, alg: str, alpha: float = 0.0, beta: float = 0.0) -> None:
+        alg = one_of("alg", alg, ELTWISE_ALGS, "eltwise_")
+        alpha, beta = as_real("alpha", alpha), as_real("beta", beta)
+        if alg.startswith("clip") and alpha > beta:
+            raise InvalidArguments(f"{alg} needs alpha <= beta, but alpha={alpha}, beta={beta}")
+        if alg == "soft_relu" and alpha == 0:
+            raise InvalidArguments("soft_relu divides by alpha, so alpha=0 is not allowed")
+        if alg in ("relu" + DST_TWIN, "elu" + DST_TWIN) and alpha < 0:
+            raise InvalidArguments(f"{alg} needs alpha >= 0, but alpha={alpha}")
+        self.__attrs_init__(alg, alpha, beta)
+
+
+@attrs.frozen(init=False)
+class Binary:
+    """`x = x alg operand`. The operand has dst's rank, and each extent is 1 or dst's."""
+
+    alg: str
+    desc: MemoryDesc
+
+    def __init__(self, alg: str, desc: MemoryDesc) -> None:
+        self.__attrs_init__(one_of("alg", alg, BINARY_ALGS, "binary_"), require_desc("desc", desc))
+
+
+@attrs.frozen(init=False)
+class Sum:
+    """`x += scale * (old_dst - zero_point)`. `dtype` reinterprets the bits of the old dst."""
+
+    scale: float
+    zero_point: float
+    dtype: DType | None
+
+    def __init__(self, scale: float = 1.0, zero_point: float = 0, dtype: Any = None) -> None:
+        self.__attrs_init__(
+            as_real("scale", scale),
+            as_real("zero_point", zero_point),
+            None if dtype is None else as_dtype(dtype),
+        )
+
+
+@attrs.frozen(init=False)
+class Prelu:
+    """`x = x > 0 ? x : x * w`. `w` is f32, varies along `mask`, and has axis 1 innermost."""
+
+    mask: int
+
+    def __init__(self, mask: int = 0, *, axes: Sequence[int] | None = None) -> None:
+        self.__attrs_init__(as_mask(mask, axes))
+
+
+@attrs.frozen(init=False)
+class Select:
+    """`x = cond != 0 ? x : operand`. Both tensors may broadcast."""
+
+    desc: MemoryDesc
+    cond: MemoryDesc
+
+    def __init__(self, desc: MemoryDesc, cond: MemoryDesc) -> None:
+        self.__attrs_init__(require_desc("desc", desc), require_desc("cond", cond))
+
+
+PostOp = Eltwise | Binary | Sum | Prelu | Select
