@@ -1,0 +1,132 @@
+"""Finds the OpenCL devices and picks one by name."""
+
+import functools
+import importlib.metadata
+import os
+
+import pyopencl as cl
+
+from ._device_facts import DeviceFacts
+from ._errors import DeviceError, InvalidArguments
+
+_HOW_TO_GET_A_DEVICE = (
+    "no OpenCL device was found. Install your GPU's driver, or a CPU runtime from dnnpy's "
+    "checkout: `pip install '.[cpu]'` (Intel's, for any x86-64 CPU) or `pip install '.[pocl]'`"
+)
+
+
+class ForkState:
+    """Drivers do not survive a fork, so a child of a process that started OpenCL must stay out."""
+
+    opencl_started = False
+    unusable = False
+
+    @classmethod
+    def check(cls) -> None:
+        if cls.unusable:
+            raise DeviceError(
+                "this process was forked after OpenCL started, and drivers hang there. Use "
+                "multiprocessing's 'spawn' start method, or create the first Engine after the fork"
+            )
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        cls.unusable = cls.opencl_started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=ForkState._after_fork)
+
+
+def devices() -> list[cl.Device]:
+    """Every device, best first: GPUs, then Intel's CPU runtime, then the rest."""
+    ForkState.check()
+    return list(_discover())
+
+
+def selectors() -> dict[str, cl.Device]:
+    """Every device under the name that `Engine` takes for it, such as `gpu:0`."""
+    named: dict[str, cl.Device] = {}
+    for device in devices():
+        kind = _kind(device)
+        named[f"{kind}:{sum(name.startswith(kind) for name in named)}"] = device
+    return named
+
+
+def find_device(selector: str) -> cl.Device:
+    """`selector` is a kind or a part of a device's or platform's name, then maybe `:index`."""
+    found = devices()
+    if not found:
+        raise DeviceError(_HOW_TO_GET_A_DEVICE)
+    word, _, index = selector.strip().lower().partition(":")
+    if index and not index.isdecimal():
+        raise InvalidArguments(f"device={selector!r}: the part after ':' must be an index")
+    if word in ("gpu", "cpu", "other"):
+        found = [device for device in found if _kind(device) == word]
+    else:
+        word = word.replace("pocl", "portable computing language")
+        found = [d for d in found if word in f"{d.platform.name} {d.name}".lower()]
+    if int(index or 0) >= len(found):
+        known = ", ".join(f"{n} ({d.name}, {d.platform.name})" for n, d in selectors().items())
+        raise DeviceError(f"device={selector!r} matches no OpenCL device. There are: {known}")
+    return found[int(index or 0)]
+
+
+def facts_of(device: cl.Device) -> DeviceFacts:
+    extensions = frozenset(device.extensions.split())
+    is_nvidia = "cl_nv_device_attribute_query" in extensions
+    return DeviceFacts(
+        name=device.name.strip(),
+        kind=_kind(device),
+        platform=device.platform.name,
+        driver=device.driver_version,
+        compute_units=device.max_compute_units,
+        max_work_group=device.max_work_group_size,
+        local_memory=device.local_mem_size,
+        extensions=extensions,
+        vector_width=device.native_vector_width_float,
+        exact_division=bool(
+            device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        ),
+        nvidia_sm=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
+        if is_nvidia
+        else 0,
+    )
+
+
+def _kind(device: cl.Device) -> str:
+    is_gpu, is_cpu = (device.type & kind for kind in (cl.device_type.GPU, cl.device_type.CPU))
+    return "gpu" if is_gpu else "cpu" if is_cpu else "other"
+
+
+@functools.cache
+def _discover() -> tuple[cl.Device, ...]:
+    ForkState.opencl_started = True
+    _announce_intel_runtime()
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return ()
+    # One driver is often registered twice, by the system and by a wheel.
+    distinct = {(platform.name, platform.version): platform for platform in platforms}
+    found = [device for platform in distinct.values() for device in platform.get_devices()]
+
+    def preference(device: cl.Device) -> tuple[bool, bool]:
+        if _kind(device) == "gpu":
+            return False, "cl_nv_device_attribute_query" not in device.extensions
+        return True, "Intel" not in device.platform.name or _kind(device) != "cpu"
+
+    return tuple(sorted(found, key=preference))
+
+
+def _announce_intel_runtime() -> None:
+    """Intel's wheel registers no driver, so the loader has to be told where it lies."""
+    try:
+        files = importlib.metadata.files("intel-opencl-rt") or []
+    except importlib.metadata.PackageNotFoundError:
+        return
+    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    for file in files:
+        if file.name in ("libintelocl.so", "intelocl64.dll"):
+            known.append(os.path.normpath(str(file.locate())))
+    os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys(known))
