@@ -1,0 +1,106 @@
+"""Generates the one epilogue that every kernel ends with."""
+
+import math
+
+import ml_dtypes
+
+from .._dtypes import DType, largest
+from ..attrs.post_ops import DST_TWIN, Binary, Eltwise, PostOp, Prelu, Select
+from .problem import Problem
+
+_ROW_MAJOR_INDEX = "((ulong)b * M + m) * N + n"
+
+
+def real_literal(value: float) -> str:
+    if math.isinf(value):
+        return "(real)INFINITY" if value > 0 else "(real)-INFINITY"
+    return f"REAL({float(value).hex()})"
+
+
+def eltwise_call(post_op: Eltwise, operand: str) -> str:
+    """`operand` must be a variable, and `T` its type."""
+    alg = post_op.alg.removesuffix(DST_TWIN).removesuffix("_v2")
+    return f"eltwise_{alg}({operand}, {real_literal(post_op.alpha)}, {real_literal(post_op.beta)})"
+
+
+def epilogue_source(problem: Problem) -> str:
+    """`epilogue` and `epilogue8`: from a sum to the value that is converted to dst's type."""
+    draws = "dropout_probability" in problem.views or "rounding_seed" in problem.views
+    if draws:
+        lanes = (f"epilogue(ARGS, x.s{lane}, b, m, n + {lane})" for lane in range(8))
+        vector_steps = [f"x = (real8)({', '.join(lanes)});"]
+    else:
+        vector_steps = _steps(problem, "8")
+    headers = ["eltwise"] * bool(problem.post_ops) + ["random"] * draws
+    text = "".join(f'#include "gpu/include/{header}.h"\n' for header in headers)
+    for width, steps in (("", _steps(problem, "")), ("8", vector_steps)):
+        body = "".join(f"    {step}\n" for step in steps)
+        text += (
+            f"INLINE real{width} epilogue{width}(PARAMS, real{width} x, idx b, idx m, idx n) {{\n"
+            f"    typedef real{width} T;\n{body}    return x;\n}}\n"
+        )
+    return text + '#include "gpu/include/results.h"\n'
+
+
+def _steps(problem: Problem, width: str) -> list[str]:
+    views = problem.views
+
+    def load(name: str) -> str:
+        return f"{name}_load{width}(b, m, n)"
+
+    steps = []
+    if "bias" in views:
+        steps.append(f"x += {load('bias')};")
+    if "dropout_probability" in views:
+        offset = "dropout_offset_get(0)" if "dropout_offset" in views else "0"
+        steps += [
+            "const float p = dropout_probability_get(0);",
+            f"const uint draw = philox(dropout_seed_get(0), {offset}, {_ROW_MAJOR_INDEX});",
+            "const bool keep = dropout_keeps(draw, p);",
+            "x = keep ? x * (1.0f / (1.0f - p)) : (real)0;",
+        ]
+        if "dropout_mask" in views:
+            steps.append("dropout_mask_put(dropout_mask_offset(b, m, n), keep);")
+    for index, post_op in enumerate(problem.post_ops):
+        name = f"post_op_{index}"
+        if isinstance(post_op, Eltwise):
+            steps.append(f"x = {eltwise_call(post_op, 'x')};")
+        elif name in views:
+            update = _update(post_op, load(f"{name}_cond"))
+            steps.append(f"{{ const T y = {load(name)}; x = {update}; }}")
+    if problem.dst_mode != "static":
+        limit = real_literal(largest(problem.dst.dtype))
+        steps += [
+            f"x *= (T)1 / {load('dst_scales')};",
+            f"x = x > {limit} ? (T){limit} : x < -{limit} ? (T)-{limit} : x;",
+        ]
+    elif "dst_scales" in views:
+        steps.append(f"x /= {load('dst_scales')};")
+    if "dst_zero_points" in views:
+        steps.append(f"x += {load('dst_zero_points')};")
+    if "rounding_seed" in views:
+        steps += _stochastic_rounding(problem.dst.dtype)
+    return steps
+
+
+def _update(post_op: PostOp, condition: str) -> str:
+    if isinstance(post_op, Binary):
+        return f"binary_{post_op.alg}(x, y)"
+    if isinstance(post_op, Prelu):
+        return "x > (T)0 ? x : x * y"
+    if isinstance(post_op, Select):
+        return f"{condition} != (T)0 ? x : y"
+    assert not isinstance(post_op, Eltwise)
+    return f"x + {real_literal(post_op.scale)} * (y - {real_literal(post_op.zero_point)})"
+
+
+def _stochastic_rounding(dtype: DType) -> list[str]:
+    # A stream of its own, so that one seed for dropout and rounding gives unrelated draws.
+    draw = f"philox((uint)rounding_seed_get(0), ~0UL, {_ROW_MAJOR_INDEX})"
+    if dtype.is_integer:
+        return [f"x = round_stochastically(x, 1, {draw});"]
+    if dtype.bits >= 32:
+        return []
+    info = ml_dtypes.finfo(dtype.numpy)
+    limit = real_literal(largest(dtype))
+    return [f"x = round_float_stochastically(x, {info.nmant}, {info.minexp}, {limit}, {draw});"]

@@ -1,0 +1,1 @@
+"""Kernels in OpenCL C 1.2, for any device."""

@@ -1,0 +1,46 @@
+// The reference gemm: one work-item for each element of dst.
+//
+// K is cut into pieces of PIECE, over which no scale or zero point changes. Each piece is summed
+// on its own, exactly if the operands are integers, and then scaled.
+
+#if SUMS_INTEGERS
+#if src_bits == 32 || weights_bits == 32
+typedef long sum_t;
+#else
+typedef int sum_t;
+#endif
+#define LOAD(tensor, b, i, j) ((sum_t)tensor##_load_int(b, i, j))
+#else
+typedef real sum_t;
+#define LOAD(tensor, b, i, j) tensor##_load(b, i, j)
+#endif
+
+kernel void gemm_ref(PARAMS) {
+    const long item = get_global_id(0);
+    if (item >= (long)BATCH * M * N) return;
+    const idx n = item % N, m = item / N % M, b = item / N / M;
+
+    real sum = 0;
+    long exact_sum = 0;
+    for (idx start = 0, length; start < K; start += length) {
+        length = min((idx)PIECE, (idx)K - start);
+        const sum_t src_zero = LOAD(src_zero_points, b, m, start);
+        sum_t weights_zero = LOAD(weights_zero_points, b, start, n), piece = 0;
+#if HAS_src_reductions
+        piece = (length * src_zero - LOAD(src_reductions, b, m, start)) * weights_zero;
+        weights_zero = 0;
+#endif
+        for (idx k = start; k < start + length; k++)
+            piece += (LOAD(src, b, m, k) - src_zero) * (LOAD(weights, b, k, n) - weights_zero);
+#if EXACT_SUMS
+        exact_sum += piece;
+#else
+        sum += (real)piece * src_scales_load(b, m, start) * weights_scales_load(b, start, n);
+#endif
+    }
+#if EXACT_SUMS
+    dst_put(dst_offset(b, m, n), (int)clamp(exact_sum, (long)INT_MIN, (long)INT_MAX));
+#else
+    store_result(sum, b, m, n);
+#endif
+}

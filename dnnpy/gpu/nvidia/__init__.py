@@ -1,0 +1,6 @@
+"""Kernels for nvidia devices."""
+
+from ..kernel import Kernel
+from ..problem import GemmProblem
+
+GEMM: tuple[Kernel[GemmProblem], ...] = ()
