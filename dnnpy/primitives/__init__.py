@@ -1,0 +1,1 @@
+"""Descriptors: validation, folding, dispatch and execution. Internal; import `dnnpy`."""

@@ -1,0 +1,95 @@
+"""The launches for one set of shapes, and how they are queued."""
+
+import struct
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from .._engine import Stream
+from .._extents import Dims
+from ..gpu.kernel import TICKETS
+from .arguments import Slot
+
+Events = Sequence[cl.Event] | None
+Ready = tuple[cl.Kernel, Dims, Dims]
+"""A kernel with its arguments set, and its global and local size."""
+
+
+class SizedLaunch(NamedTuple):
+    program: cl.Program
+    entry: str
+    kernel: cl.Kernel
+    """Shared between calls, under the engine's launch lock."""
+    global_size: Dims
+    local_size: Dims
+    names: tuple[str, ...]
+    pack: Callable[..., bytes]
+    values: tuple[int, ...]
+    scratch: Mapping[str, tuple[int, int]]
+    """For each buffer in the scratchpad: its byte offset, and its elements' bits."""
+
+    def set_arguments(self, kernel: cl.Kernel, slots: Mapping[str, Any]) -> None:
+        chosen = [slots[name] for name in self.names]
+        packed = self.pack(*[slot[1] for slot in chosen], *self.values)
+        kernel.set_args(*[slot[0] for slot in chosen], packed)
+
+
+def make_kernel(program: cl.Program, entry: str) -> cl.Kernel:
+    kernel = cl.Kernel(program, entry)
+    # Told that the last argument is raw bytes, pyopencl sets the arguments ten times as fast.
+    kernel.set_scalar_arg_dtypes([*[None] * (kernel.num_args - 1), np.dtype("V8")])
+    return kernel
+
+
+def packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"={count}q").pack
+
+
+class Call(NamedTuple):
+    launches: tuple[SizedLaunch, ...]
+    scratch_bytes: int
+    uses_stream_memory: bool
+    info: Callable[[], str]
+
+    def stream_slots(self, stream: Stream, launch: SizedLaunch, scratchpad: Any) -> dict[str, Slot]:
+        """The scratchpad is the caller's if it suffices, and else the stream's."""
+        slots = {}
+        if TICKETS in launch.names:
+            slots[TICKETS] = Slot(stream._ticket_buffer(), 0)
+        if launch.scratch:
+            if scratchpad and scratchpad._aligned and scratchpad.desc.nbytes >= self.scratch_bytes:
+                buffer, start = scratchpad.buffer, scratchpad._byte_range()[0]
+            else:
+                buffer, start = stream._scratch_buffer(self.scratch_bytes), 0
+            for name, (offset, bits) in launch.scratch.items():
+                slots[name] = Slot(buffer, (start + offset) * 8 // bits)
+        return slots
+
+
+def enqueue_carefully(
+    stream: Stream, launches: Any, wait_for: Events, report: Callable[[float], None] | None
+) -> cl.Event:
+    """Queues `launches`, an iterable of Ready, on any kind of queue, and may time them."""
+    queue = stream.queue
+    if report:
+        queue.finish()
+    start = time.perf_counter()
+    events = []
+    for kernel, global_size, local_size in launches:
+        if stream._out_of_order:
+            cl.enqueue_barrier(queue)
+        events.append(
+            cl.enqueue_nd_range_kernel(queue, kernel, global_size, local_size, None, wait_for)
+        )
+        wait_for = None
+    last = events[-1] if events else cl.enqueue_marker(queue, wait_for=wait_for)
+    if report:
+        last.wait()
+        seconds = time.perf_counter() - start
+        if stream._profiles:
+            seconds = sum(event.profile.end - event.profile.start for event in events) * 1e-9
+        report(seconds * 1000)
+    return last

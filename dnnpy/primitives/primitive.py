@@ -1,0 +1,286 @@
+"""A compiled primitive, and a call of it with the arguments bound."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import attrs
+import pyopencl as cl
+from pyopencl import enqueue_nd_range_kernel
+
+from .._devices import ForkState
+from .._engine import Stream, device_errors, driver_error, require_instance
+from .._errors import InvalidArguments
+from .._memory import Memory
+from .._programs import BuildError
+from .._verbose import verbose, warn
+from ..gpu.kernel import TICKETS
+from ..gpu.problem import Problem
+from .arguments import check_arguments, check_overlap, number_slot
+from .cache_blob import read_blob, write_blob
+from .call import Call, Events, Ready, SizedLaunch, enqueue_carefully, make_kernel, packer
+from .lowering import Lowering
+from .plan import Step, plan, scratch_layout
+
+if TYPE_CHECKING:
+    from .descriptor import Descriptor
+
+_REMEMBERED_CALLS = 512
+_REMEMBERED_STREAMS = 16
+
+
+class _Built(NamedTuple):
+    impl: str
+    steps: list[Step]
+    programs: list[cl.Program]
+    kernels: list[cl.Kernel]
+
+
+class Primitive:
+    """Runs what its descriptor describes. One primitive serves many threads and streams."""
+
+    def __init__(self, descriptor: "Descriptor", cache_blob: bytes | None = None) -> None:
+        self.descriptor = descriptor
+        self._engine = engine = descriptor.engine
+        self._built: dict[Problem, _Built] = {}
+        self._calls: dict[tuple[Any, ...], Call] = {}
+        args = descriptor.args
+        self._outputs = (*descriptor.outputs, *(("scratchpad",) if "scratchpad" in args else ()))
+        self._in_place = {*descriptor._in_place, *(n for n in args if n.startswith("post_op_"))}
+        binaries, origin = ({}, "") if cache_blob is None else read_blob(cache_blob)
+        with device_errors("creating a primitive"):
+            for lowering in descriptor._state.lowerings:
+                for variant in lowering.folded.variants():
+                    self._build(lowering, variant, binaries)
+        if origin and not self._digests().keys() <= binaries.keys():
+            warn(
+                f"the cache blob, from {origin}, does not hold this primitive's programs for "
+                f"{engine._facts.name}; they were built from source"
+            )
+
+    def execute(self, stream: Stream, wait_for: Events = None, **args: Any) -> cl.Event:
+        """Queues the work, after the events in `wait_for`. The event returned covers all of it."""
+        call, slots = self._checked(args)
+        if stream.__class__ is not Stream or stream.engine is not self._engine:
+            self._check_stream(stream)
+        if ForkState.unusable:
+            ForkState.check()
+        with self._engine._launch_lock:
+            try:
+                if len(call.launches) == 1 and not (stream._out_of_order or verbose.profile_exec):
+                    launch = call.launches[0]
+                    if call.uses_stream_memory:
+                        slots.update(call.stream_slots(stream, launch, args.get("scratchpad")))
+                    launch.set_arguments(launch.kernel, slots)
+                    event = enqueue_nd_range_kernel(
+                        stream.queue, launch.kernel, launch[3], launch[4], None, wait_for
+                    )
+                else:
+                    ready = _set_up(call, stream, slots, args.get("scratchpad"), own_kernels=False)
+                    event = self._enqueue(call, stream, ready, wait_for)
+            except (cl.Error, TypeError, RuntimeError) as error:
+                raise _launch_error(error, wait_for) from error
+        for name in self._outputs:
+            args[name]._storage.writes[stream._id] = event
+        return event
+
+    def bind(self, **args: Any) -> "BoundPrimitive":
+        """Checks the arguments once. The result is called with a stream, and only enqueues."""
+        return BoundPrimitive(self, args)
+
+    def cache_blob(self) -> bytes:
+        """The compiled programs, for `descriptor.create(cache_blob=...)` in another process."""
+        programs = self._engine._programs
+        with device_errors("reading a program's binary"):
+            binaries = {key: programs.binary(value) for key, value in self._digests().items()}
+        return write_blob(binaries, self._engine._facts)
+
+    def _digests(self) -> dict[str, cl.Program]:
+        return {
+            self._engine._programs.digest(step.launch.text): program
+            for built in list(self._built.values())
+            for step, program in zip(built.steps, built.programs, strict=True)
+        }
+
+    def _checked(self, args: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
+        """The call for these shapes, and each argument's buffer and base."""
+        key = (*args, *[v._key if isinstance(v, Memory) else 0 for v in args.values()])
+        call = self._calls.get(key)
+        if call is None:
+            call = self._prepare(args)
+            if len(self._calls) >= _REMEMBERED_CALLS:
+                self._calls.clear()
+            self._calls[key] = call
+        slots: dict[str, Any] = {}
+        storages = set()
+        for name, value in args.items():
+            if isinstance(value, Memory):
+                slots[name] = value._slot
+                storages.add(value._storage)
+            else:
+                slots[name] = number_slot(name, self.descriptor.args[name].dtype, value)
+        if len(storages) < len(args):
+            check_overlap(args, self._outputs, self._in_place)
+        return call, slots
+
+    def _prepare(self, args: Mapping[str, Any]) -> Call:
+        descriptor, state = self.descriptor, self.descriptor._state
+        descs = check_arguments(self._engine, state.args, state.numbers, args)
+        misaligned = {n for n, value in args.items() if not getattr(value, "_aligned", True)}
+        routed = []
+        for lowering, actual in zip(
+            state.lowerings, descriptor._actual_problems(descs), strict=True
+        ):
+            if misaligned:
+                actual = _with_misaligned(actual, misaligned)
+            if not actual.is_empty:
+                compiled, actual = lowering.route(actual)
+                with device_errors("creating a kernel"):
+                    routed.append((self._build(lowering, compiled, {}), actual))
+        launches: list[SizedLaunch] = []
+        scratch_bytes = 0
+        for built, actual in routed:
+            offsets, size = scratch_layout(built.steps, actual)
+            scratch_bytes = max(scratch_bytes, size)
+            launches += _sized_launches(built, actual, offsets)
+        impl = routed[0][0].impl if routed else descriptor.impl
+        return Call(
+            tuple(launches),
+            scratch_bytes,
+            any(launch.scratch or TICKETS in launch.names for launch in launches),
+            lambda: descriptor._info(impl, descs),
+        )
+
+    def _build(self, lowering: Lowering, problem: Problem, binaries: Mapping[str, bytes]) -> _Built:
+        """Compiles the best kernel that the driver will build."""
+        if built := self._built.get(problem):
+            return built
+        cache, facts = self._engine._programs, self._engine._facts
+        selection = lowering.selection if problem is lowering.folded else lowering.select(problem)
+        for kernel in selection.runnable:
+            steps = plan(kernel, problem, facts)
+            try:
+                programs = [
+                    cache.get(text, binaries.get(cache.digest(text)) if binaries else None)
+                    for text in (step.launch.text for step in steps)
+                ]
+            except BuildError as error:
+                if kernel is selection.runnable[-1]:
+                    raise
+                warn(f"{kernel.name} is passed over: {error}")
+                continue
+            kernels = [make_kernel(p, s.launch.entry) for p, s in zip(programs, steps, strict=True)]
+            built = self._built[problem] = _Built(kernel.name, steps, programs, kernels)
+            break
+        assert built
+        return built
+
+    def _check_stream(self, stream: Stream) -> None:
+        require_instance("stream", stream, Stream)
+        engine = self._engine
+        if stream.engine.context != engine.context or stream.engine.device != engine.device:
+            raise InvalidArguments(f"stream belongs to another context or device than {engine}")
+
+    def _enqueue(self, call: Call, stream: Stream, ready: Any, wait_for: Events) -> cl.Event:
+        def report(milliseconds: float) -> None:
+            self._engine._log(self.descriptor._kind, f"exec,{call.info()},{milliseconds:g}")
+
+        return enqueue_carefully(stream, ready, wait_for, report if verbose.profile_exec else None)
+
+
+class BoundPrimitive:
+    """A primitive with its arguments checked and set. It keeps them alive."""
+
+    def __init__(self, primitive: Primitive, args: Mapping[str, Any]) -> None:
+        self._primitive, self._args = primitive, args
+        self._call, self._slots = primitive._checked(args)
+        self._writes = [args[name]._storage.writes for name in primitive._outputs]
+        self._ready: dict[Stream, tuple[list[Ready], list[Any]]] = {}
+        self._direct: dict[Stream, Ready] = {}
+
+    def __call__(self, stream: Stream, wait_for: Events = None) -> cl.Event:
+        try:
+            ready = self._direct.get(stream)
+            if ready is None or verbose.profile_exec or ForkState.unusable:
+                event = self._run(stream, wait_for)
+            else:
+                kernel, global_size, local_size = ready
+                event = enqueue_nd_range_kernel(
+                    stream.queue, kernel, global_size, local_size, None, wait_for
+                )
+        except (cl.Error, TypeError, RuntimeError) as error:
+            raise _launch_error(error, wait_for) from error
+        for writes in self._writes:
+            writes[stream._id] = event
+        return event
+
+    def _run(self, stream: Stream, wait_for: Events) -> cl.Event:
+        ForkState.check()
+        primitive, call = self._primitive, self._call
+        if stream not in self._ready:
+            primitive._check_stream(stream)
+        with primitive._engine._launch_lock:
+            if stream not in self._ready:
+                self._set_up_for(stream)
+            return primitive._enqueue(call, stream, self._ready[stream][0], wait_for)
+
+    def _set_up_for(self, stream: Stream) -> None:
+        if len(self._ready) >= _REMEMBERED_STREAMS:
+            self._ready.clear()
+            self._direct.clear()
+        slots = dict(self._slots)
+        scratchpad = self._args.get("scratchpad")
+        ready = list(_set_up(self._call, stream, slots, scratchpad, own_kernels=True))
+        # Setting an argument does not keep its buffer alive, and the stream may outgrow its own.
+        self._ready[stream] = ready, list(slots.values())
+        if len(ready) == 1 and not stream._out_of_order:
+            self._direct[stream] = ready[0]
+
+
+def _set_up(
+    call: Call, stream: Stream, slots: dict[str, Any], scratchpad: Any, own_kernels: bool
+) -> Iterator[Ready]:
+    for launch in call.launches:
+        if call.uses_stream_memory:
+            slots.update(call.stream_slots(stream, launch, scratchpad))
+        kernel = make_kernel(launch.program, launch.entry) if own_kernels else launch.kernel
+        launch.set_arguments(kernel, slots)
+        yield kernel, launch.global_size, launch.local_size
+
+
+def _sized_launches(
+    built: _Built, actual: Problem, offsets: Mapping[str, int]
+) -> Iterator[SizedLaunch]:
+    for (launch, part), program, kernel in zip(
+        built.steps, built.programs, built.kernels, strict=True
+    ):
+        problem = part(actual)
+        global_size, local_size = launch.grid(problem)
+        if 0 not in global_size:
+            yield SizedLaunch(
+                program,
+                launch.entry,
+                kernel,
+                global_size,
+                local_size,
+                tuple(launch.buffers),
+                packer(len(launch.buffers) + len(launch.values)),
+                tuple(value(problem) for value in launch.values),
+                {name: (offsets[name], launch.buffers[name]) for name in launch.scratch},
+            )
+
+
+def _with_misaligned(problem: Problem, arguments: set[str]) -> Problem:
+    return problem.with_views(
+        {
+            name: attrs.evolve(view, aligned=False) if view.argument in arguments else view
+            for name, view in problem.views.items()
+        }
+    )
+
+
+def _launch_error(error: Exception, wait_for: Any) -> Exception:
+    if isinstance(error, cl.Error):
+        return driver_error("a launch", error)
+    return InvalidArguments(
+        f"a call takes a dnnpy.Stream, and wait_for={wait_for!r} must be a list of events"
+    )

@@ -1,0 +1,61 @@
+"""Reorder: the same values in another layout or type."""
+
+from collections.abc import Mapping
+
+from .._engine import Engine, Stream, require_instance
+from .._errors import InvalidArguments
+from .._frozen_map import FrozenMap
+from .._memory import Memory
+from .._memory_desc import MemoryDesc
+from ..attrs.attr import Attr
+from ..gpu.problem import ReorderProblem
+from ..gpu.reorder_kernels import REORDER
+from ..gpu.view import View
+from .descriptor import Descriptor, Work
+from .side_views import Descs, dst_mode, side_views
+
+
+class ReorderDesc(Descriptor):
+    """`dst = (src_scale * (src - src_zero_point) + sum) / dst_scale + dst_zero_point`."""
+
+    _kind = "reorder"
+    _in_place = ("src",)
+
+    def __init__(
+        self,
+        engine: Engine,
+        src: MemoryDesc,
+        dst: MemoryDesc,
+        attr: Attr | None = None,
+        *,
+        impl: str | None = None,
+    ) -> None:
+        super().__init__(engine, {"src": src, "dst": dst}, attr, impl)
+
+    def _views(self, descs: Descs) -> dict[str, View]:
+        src, dst = descs["src"], descs["dst"]
+        for name in ("src", "dst"):
+            if descs[name].is_any:
+                raise InvalidArguments(f"{name} has layout 'any', but a reorder needs both layouts")
+        if src.dims != dst.dims:
+            raise InvalidArguments(
+                f"src has dims {src.dims} and dst {dst.dims}: they must be equal"
+            )
+        views = {"src": View.of("src", src), "dst": View.of("dst", dst, written=True)}
+        return views | side_views(self.attr, views, descs, ("src", "dst"))
+
+    def _work(self, views: Mapping[str, View]) -> Work:
+        problem = ReorderProblem(
+            views=FrozenMap(views), post_ops=self.attr.post_ops, dst_mode=dst_mode(self.attr)
+        )
+        return [(REORDER, problem)]
+
+
+def reorder(stream: Stream, memory: Memory, desc: MemoryDesc) -> Memory:
+    """A new memory with the values of `memory` in `desc`'s layout and type, made on the device."""
+    for name, value, expected in (("stream", stream, Stream), ("memory", memory, Memory)):
+        require_instance(name, value, expected)
+    primitive = ReorderDesc(stream.engine, memory.desc, desc).create()
+    result = Memory(stream.engine, desc)
+    primitive.execute(stream, src=memory, dst=result)
+    return result
