@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Concat, and the choice of its inputs' order."""
+
+from .descriptor import ConcatDesc
+
+__all__ = ["ConcatDesc"]
