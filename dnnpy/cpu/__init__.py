@@ -2,5 +2,7 @@
 
 from ..gpu.kernel import Kernel
 from ..gpu.problem import GemmProblem
+from .gemm_blocked import GemmBlocked
+from .gemm_stream import GemmStream
 
-GEMM: tuple[Kernel[GemmProblem], ...] = ()
+GEMM: tuple[Kernel[GemmProblem], ...] = (GemmStream(), GemmBlocked())

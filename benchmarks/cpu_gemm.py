@@ -1,0 +1,153 @@
+"""dnnpy's CPU gemm beside numpy, PyTorch, CLBlast and oneDNN, every result checked against float64.
+
+    python benchmarks/cpu_gemm.py [--rounds 7] [--device cpu]
+
+CLBlast takes part if it is installed, and oneDNN if DNNPY_ONEDNN names libdnnl. Leave
+OPENBLAS_CORETYPE and OPENBLAS_L2_SIZE unset, or numpy may run below its speed. Contenders take
+turns, so that a busy spell hits them all; each figure is a median over the rounds.
+"""
+
+import argparse
+import statistics
+import time
+
+import ml_dtypes
+import numpy as np
+import torch
+from cpu_peers import Contender, clblast, onednn
+
+import dnnpy as dnn
+
+GROUP = 128
+TURN_SECONDS = 0.05
+# Long enough for the last contender's threads to stop spinning. OpenBLAS's spin the longest.
+REST_SECONDS = {"numpy": 0.2}
+# Largest error over the root mean square of the result. PyTorch's result is bf16.
+TOLERANCES = {"torch": 3e-2}
+
+
+def dnnpy_contender(
+    stream: dnn.Stream, pd: dnn.MatmulDesc, values: dict[str, np.ndarray]
+) -> Contender:
+    values = {**values, "dst": np.full(pd.args["dst"].dims, np.nan)}
+    args = {
+        name: dnn.Memory.from_numpy(stream.engine, values[name], pd.args[name]) for name in values
+    }
+    call = pd.create().bind(**args)
+
+    def run() -> None:
+        call(stream)
+        stream.wait()
+
+    return Contender(run, args["dst"].numpy)
+
+
+def race(
+    label: str, expected: np.ndarray, entrants: dict[str, Contender | None], rounds: int
+) -> None:
+    contenders = {name: contender for name, contender in entrants.items() if contender}
+    for name, contender in contenders.items():
+        contender.run()
+        error = np.abs(contender.result() - expected).max() / np.sqrt(np.mean(expected**2))
+        if not error < TOLERANCES.get(name, 2e-5):
+            raise SystemExit(f"{label}: {name} is wrong by {error:.2g} of a typical value")
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            times[name].append(one_turn(contender))
+            time.sleep(REST_SECONDS.get(name, 0.02))
+    own = times.pop("dnnpy")
+    cells = [f"{label:<26} dnnpy {statistics.median(own) * 1e3:7.2f} ms"]
+    for name, theirs in times.items():
+        ratio = statistics.median(peer / mine for peer, mine in zip(theirs, own, strict=True))
+        cells.append(f"{name} {statistics.median(theirs) * 1e3:7.2f} ms ({ratio:5.2f}x)")
+    print("   ".join(cells), flush=True)
+
+
+def one_turn(contender: Contender) -> float:
+    samples: list[float] = []
+    while len(samples) < 3 or sum(samples) < TURN_SECONDS:
+        start = time.perf_counter()
+        contender.run()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+def dense(stream: dnn.Stream, size: int, rounds: int) -> None:
+    src, weights = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+    desc = dnn.MemoryDesc((size, size), "f32")
+    pd = dnn.MatmulDesc(stream.engine, desc, desc, desc)
+    dst = np.full_like(src, np.nan)
+    entrants = {
+        "dnnpy": dnnpy_contender(stream, pd, {"src": src, "weights": weights}),
+        "numpy": Contender(lambda: np.matmul(src, weights, out=dst), lambda: dst),
+        "CLBlast": clblast(stream.queue, src, weights),
+        "oneDNN": onednn(src, weights),
+    }
+    race(f"f32 {size}x{size}x{size}", src.astype(np.float64) @ weights, entrants, rounds)
+
+
+def int4(stream: dnn.Stream, k: int, n: int, rounds: int) -> None:
+    """Activations and scales are bf16 numbers, so that every contender has the same inputs."""
+    rng = np.random.default_rng(0)
+
+    def as_bf16(values: np.ndarray) -> np.ndarray:
+        return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+    codes, zero_points = rng.integers(0, 16, (k, n)), rng.integers(0, 16, (k // GROUP, n))
+    scales = as_bf16(rng.uniform(0.005, 0.02, zero_points.shape))
+    weights = (codes - zero_points.repeat(GROUP, 0)) * scales.repeat(GROUP, 0)
+    attr = dnn.Attr(
+        scales={"weights": dnn.Quant(mask=0b11, groups=(GROUP, 1), dtype="bf16")},
+        zero_points={"weights": dnn.Quant(mask=0b11, groups=(GROUP, 1), dtype="u4")},
+    )
+    # PyTorch computes (code - 8) * scale + offset.
+    torch_weights = torch._convert_weight_to_int4pack_for_cpu(
+        torch.tensor(codes.T).int().contiguous(), 1
+    )
+    torch_parameters = torch.tensor(np.stack([scales, (8 - zero_points) * scales], -1)).bfloat16()
+
+    def torch_contender(src: np.ndarray) -> Contender:
+        rows = torch.tensor(src).bfloat16()
+
+        def run() -> torch.Tensor:
+            return torch._weight_int4pack_mm_for_cpu(rows, torch_weights, GROUP, torch_parameters)
+
+        return Contender(run, lambda: run().float().numpy())
+
+    for m in range(1, 17):
+        src = as_bf16(rng.standard_normal((m, k)))
+        pd = dnn.MatmulDesc(
+            stream.engine,
+            src=dnn.MemoryDesc((m, k), "bf16"),
+            weights=dnn.MemoryDesc((k, n), "u4", "any"),
+            dst=dnn.MemoryDesc((m, n), "f32"),
+            attr=attr,
+        )
+        values = {"src": src, "weights": codes}
+        values |= {"weights_scales": scales, "weights_zero_points": zero_points}
+        entrants = {
+            "dnnpy": dnnpy_contender(stream, pd, values),
+            "torch": torch_contender(src),
+            "oneDNN": onednn(src, codes, (scales, zero_points)),
+        }
+        race(f"u4 {m}x{k}x{n}", src @ weights, entrants, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cpu", help="as for dnnpy.Engine")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds={options.rounds} must be at least 1")
+    stream = dnn.Stream(dnn.Engine(options.device))
+    device = stream.engine.device
+    print(f"{device.name}, {device.max_compute_units} cores, {device.platform.name}")
+    print("In brackets: the peer's time over dnnpy's.")
+    dense(stream, 1536, options.rounds)
+    int4(stream, 4096, 4096, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""What the CPU gemms share: the packed layouts, the problems they take, and tile.h's constants."""
+
+import math
+from collections.abc import Mapping
+
+import attrs
+
+from .._axes import Axis
+from .._device_facts import DeviceFacts
+from .._dtypes import DType
+from .._extents import RUNTIME, ceil_div, round_up
+from .._memory_desc import MemoryDesc
+from .._tags import AXIS_LETTERS, Block
+from ..gpu.kernel import Grid, Kernel, Launch, require
+from ..gpu.problem import GemmProblem
+from ..gpu.source import Source
+from ..gpu.view import View
+
+PANEL = 32
+"""Columns of the weights that are packed, and read, together."""
+
+_NIBBLE_TYPES = (DType.u4, DType.s4)
+_NATIVE_PLATFORMS = ("Intel", "Portable Computing Language")
+_TILES_PER_CORE = 8
+"""From here on, an unequal share of tiles costs little."""
+_FEWEST_PRODUCTS = 2**16
+_FEWEST_ROWS = 16
+"""Smaller tiles cost more to start than another core gains."""
+
+
+class CpuGemm(Kernel[GemmProblem]):
+    def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
+        """Each panel is one run of memory, row by row; 4-bit integers go 8 rows to a word."""
+        weights = problem.weights
+        dims = weights.desc.dims
+        if RUNTIME in dims or dims[-1] < PANEL // 2:
+            return {}
+        *batch, k, n = list(AXIS_LETTERS[: len(dims)])
+        if weights.dtype in _NIBBLE_TYPES and weights_piece(problem) % 8 == 0:
+            tag = f"{n.upper()}{k.upper()}{PANEL}{n}8{k}"
+        else:
+            tag = f"{n.upper()}{k}{PANEL}{n}"
+        return {"weights": MemoryDesc(dims, weights.dtype, "".join(batch) + tag)}
+
+    def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
+        require(facts.kind == "cpu", f"the device is of kind {facts.kind!r}, not a CPU")
+        require(not problem.uses_f64, "a tensor is f64")
+        require("src_reductions" not in problem.views, "src has precomputed reductions")
+        for name in ("src", "weights"):
+            require(problem.views[name].dtype != DType.s32, f"{name} is s32")
+
+
+def weights_piece(problem: GemmProblem) -> int:
+    """The runs of K over which no parameter of the weights changes; 0 for all of K."""
+    return math.gcd(problem.k_group("weights_scales"), problem.k_group("weights_zero_points"))
+
+
+def has_integer_terms(problem: GemmProblem) -> bool:
+    """Whether one s32 sum can run over all of K, and be scaled afterwards."""
+    is_grouped = problem.k_group("src_scales") or problem.k_group("weights_scales")
+    return problem.sums_integers and not is_grouped
+
+
+def has_nibble_words(problem: GemmProblem) -> bool:
+    weights = problem.weights
+    k, n = weights.axes[-2:]
+    return (
+        weights.dtype in _NIBBLE_TYPES
+        and _steps_by(k, Block(8, 1), 8 * PANEL)
+        and n.blocks == (Block(PANEL, 8),)
+        and n.padded % PANEL == k.padded % 8 == 0
+        and weights.is_aligned(-2, 8)
+        and weights_piece(problem) % 8 == 0
+    )
+
+
+def _steps_by(axis: Axis, block: Block, stride: int) -> bool:
+    return axis.blocks == (block,) and (axis.stride == stride or axis.padded == block.size)
+
+
+def has_runs_of_eight(view: View, axis: int) -> bool:
+    """Whether one load gives eight neighbours. Nibbles must start on a whole byte."""
+    return view.is_aligned(axis, 8) if view.dtype.bits == 4 else view.is_contiguous(axis, 8)
+
+
+@attrs.frozen(kw_only=True)
+class Blocking:
+    """A kernel's bounds on its tile. Within them, each call gets the tile that suits its shape."""
+
+    height: int
+    max_rows: int
+    max_columns: int
+    depth: int
+    facts: DeviceFacts
+
+    def tile(self, problem: GemmProblem) -> tuple[int, int]:
+        """Equal tiles, made smaller until each core gets the same number, and at least two."""
+        m, n, batch, cores = problem.m, problem.n, problem.batch, self.facts.compute_units
+        down, across = ceil_div(m, self.max_rows), ceil_div(n, self.max_columns)
+        most = min(_TILES_PER_CORE * cores, batch * m * n * problem.k // _FEWEST_PRODUCTS)
+        while (count := batch * down * across) < most and (count % cores or count < 2 * cores):
+            can_split_rows = m > _FEWEST_ROWS * down
+            if n > PANEL * across and (n * down >= m * across or not can_split_rows):
+                across += 1
+            elif can_split_rows:
+                down += 1
+            else:
+                break
+        return round_up(ceil_div(m, down), self.height), round_up(ceil_div(n, across), PANEL)
+
+    def grid(self, problem: GemmProblem) -> Grid:
+        rows, columns = self.tile(problem)
+        return (ceil_div(problem.n, columns), ceil_div(problem.m, rows), problem.batch), (1, 1, 1)
+
+    def launch(self, source: Source[GemmProblem], problem: GemmProblem, entry: str) -> Launch:
+        source.value("TILE_M", lambda p: self.tile(p)[0], per_call=True)
+        source.value("TILE_N", lambda p: self.tile(p)[1], per_call=True)
+        source.define(
+            HEIGHT=self.height,
+            MAX_M=round_up(self.max_rows, self.height),
+            MAX_N=self.max_columns,
+            DEPTH=self.depth,
+            PANEL=PANEL,
+            NATIVE_PREFETCH=self.facts.platform.startswith(_NATIVE_PLATFORMS),
+            INTEGER_TERMS=has_integer_terms(problem),
+            NIBBLE_WORDS=has_nibble_words(problem),
+            SRC_BY_COLUMNS=problem.src.stride(-2) == 1 and problem.src.stride(-1) != 1,
+        )
+        return source.launch(f"cpu/{entry}.cl", entry, self.grid)
