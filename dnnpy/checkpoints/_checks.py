@@ -1,0 +1,56 @@
+"""Checks of the arrays and settings that come from a file."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._dtypes import DType
+from .._errors import InvalidArguments
+
+Array = NDArray[Any]
+FLOATS = tuple(DType(name).numpy for name in ("f32", "f16", "bf16", "f64"))
+
+
+def tensor(name: str, value: Any, dtypes: Collection[Any], shape: tuple[int | str, ...]) -> Array:
+    """`value` as an array. A string in `shape` names an extent that may be anything above 0."""
+    if not isinstance(value, np.ndarray):
+        raise InvalidArguments(f"{name} must be a numpy array, not {type(value).__name__}")
+    if value.dtype not in dtypes:
+        allowed = ", ".join(np.dtype(dtype).name for dtype in dtypes)
+        raise InvalidArguments(f"{name} has dtype {value.dtype}, but must be one of {allowed}")
+    if value.ndim != len(shape) or not all(
+        extent > 0 if isinstance(wanted, str) else extent == wanted
+        for extent, wanted in zip(value.shape, shape, strict=True)
+    ):
+        wanted_text = ", ".join(map(str, shape))
+        raise InvalidArguments(f"{name} has shape {list(value.shape)}, but needs [{wanted_text}]")
+    return np.asarray(value)
+
+
+def finite(name: str, array: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        good = np.isfinite(array)
+    if not good.all():
+        index = [int(i) for i in np.unravel_index(np.argmin(good), good.shape)]
+        raise InvalidArguments(f"{name}{index} is {array[tuple(index)]}, but must be finite")
+    return array
+
+
+def count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise InvalidArguments(f"{name}={value!r} must be a whole number of at least 1")
+    return int(value)
+
+
+def group_length(group_size: Any, features: int) -> int:
+    """None and -1 both mean one group per output channel."""
+    if group_size is None or (isinstance(group_size, numbers.Integral) and group_size == -1):
+        return features
+    return min(count("group_size", group_size), features)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -1,0 +1,78 @@
+"""Round-to-nearest quantization of float weights."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._dtypes import DType
+from .._errors import InvalidArguments
+from .._memory_desc import MemoryDesc
+from ._checks import FLOATS, Array, ceil_div, finite, group_length, tensor
+from ._weights import QuantizedWeights
+
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+def quantize(
+    weights: Array,
+    dtype: Any = "u4",
+    group_size: int | None = 128,
+    *,
+    bias: Array | None = None,
+    scale_dtype: Any = "f16",
+) -> QuantizedWeights:
+    """Rounds float `weights` [OC, IC] to the nearest step: none moves by more than half a scale.
+
+    u4 and u8 get zero points; s4 and s8 are symmetric. `group_size=None` is per output channel.
+    """
+    dtype = _one_of("dtype", dtype, ("u4", "s4", "u8", "s8"))
+    scale_dtype = _one_of("scale_dtype", scale_dtype, ("f16", "bf16", "f32"))
+    outputs, features = finite("weights", tensor("weights", weights, FLOATS, ("OC", "IC"))).shape
+    length = group_length(group_size, features)
+    groups = ceil_div(features, length)
+    values = np.empty((outputs, features), dtype.numpy)
+    scales = np.empty((outputs, groups), scale_dtype.numpy)
+    zero_points = np.empty((outputs, groups), dtype.numpy)
+    limits = ml_dtypes.iinfo(dtype.numpy)
+    signed = limits.min < 0
+
+    step = ceil_div(_ELEMENTS_AT_ONCE, features)
+    for rows in (slice(start, start + step) for start in range(0, outputs, step)):
+        # Every range includes 0, so padding the last group with zeros changes nothing.
+        block = np.pad(weights[rows].astype(np.float64), ((0, 0), (0, -features % length)))
+        block = block.reshape(len(block), groups, length)
+        low, high = block.min(axis=2, initial=0), block.max(axis=2, initial=0)
+        if signed:
+            needed = np.maximum(low / limits.min, high / limits.max)
+        else:
+            needed = high / limits.max - low / limits.max
+        scales[rows] = _rounded_up(needed, scale_dtype)
+        scale = scales[rows].astype(np.float64)
+        zero = np.zeros_like(low) if signed else np.rint(-low / scale)
+        block /= scale[..., None]
+        block = np.rint(block, out=block) + zero[..., None]
+        block = block.clip(limits.min, limits.max, out=block).reshape(len(block), -1)
+        values[rows], zero_points[rows] = block[:, :features].astype(np.int16), zero
+    return QuantizedWeights(
+        values, scales, None if signed else zero_points, group_size=length, bias=bias
+    )
+
+
+def _one_of(name: str, value: Any, allowed: tuple[str, ...]) -> DType:
+    dtype = MemoryDesc((1,), value).dtype
+    if dtype not in allowed:
+        raise InvalidArguments(f"{name}={value!r} must be one of {', '.join(allowed)}")
+    return dtype
+
+
+def _rounded_up(needed: Array, dtype: DType) -> Array:
+    """A scale that was rounded down would clip the largest weights of its group."""
+    if needed.max() > float(ml_dtypes.finfo(dtype.numpy).max):
+        raise InvalidArguments(
+            f"the weights need a scale of {needed.max():g}, too large for scale_dtype={dtype!r}"
+        )
+    scales = np.where(needed > 0, needed, 1).astype(dtype.numpy)
+    bits = scales.view(f"u{scales.itemsize}")
+    bits += scales.astype(np.float64) < needed
+    return scales

@@ -1,0 +1,92 @@
+"""The quantizer, and the value that it shares with the importers."""
+
+import attrs
+import ml_dtypes
+import numpy as np
+import pytest
+from checkpoint_harness import check_on_device, describe
+
+import dnnpy as dnn
+from dnnpy.checkpoints import QuantizedWeights, quantize
+
+STEPS = {"u4": 15, "s4": 7, "u8": 255, "s8": 127}
+
+
+@pytest.mark.parametrize("scale_dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("group_size", [1, 7, 32, 1000, None])
+@pytest.mark.parametrize("dtype", STEPS)
+def test_no_weight_moves_by_more_than_half_a_tight_step(rng, dtype, group_size, scale_dtype):
+    weights = rng.standard_normal((9, 75)).astype(np.float32)
+    weights[0], weights[1], weights[2], weights[3] = 0, 3, abs(weights[2]), weights[3] * 1e-9
+    layer = quantize(weights, dtype, group_size, scale_dtype=scale_dtype)
+    assert (layer.desc.dtype, layer.zero_points is None) == (dtype, dtype[0] == "s")
+    length = min(group_size or 75, 75)
+    for group, start in enumerate(range(0, 75, length)):
+        columns = slice(start, start + length)
+        part, scale = weights[:, columns], layer.scales[:, [group]].astype(float)
+        zero = 0 if dtype[0] == "s" else layer.zero_points[:, [group]].astype(float)
+        restored = (layer.values[:, columns].astype(float) - zero) * scale
+        assert (abs(restored - part) <= scale / 2).all()
+        np.testing.assert_array_equal(layer.dequantize()[:, columns], restored.astype(np.float32))
+        span = (
+            abs(part).max(1) if dtype[0] == "s" else part.max(1, initial=0) - part.min(1, initial=0)
+        )
+        assert (scale[1:, 0] <= span[1:] / STEPS[dtype] * 1.01 + 2.0**-24).all()
+
+
+def test_rows_are_quantized_alike_however_many_there_are(rng):
+    weights = rng.standard_normal((600, 2000)).astype(ml_dtypes.bfloat16)
+    whole, tail = quantize(weights).dequantize(), quantize(weights[500:]).dequantize()
+    np.testing.assert_array_equal(whole[500:], tail)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "group_size"), [("u4", 32), ("s4", 20), ("u8", None), ("s8", 64)]
+)
+def test_uploaded_weights_compute_the_layer(stream, rng, dtype, group_size):
+    bias = rng.standard_normal(24).astype(np.float32)
+    layer = quantize(rng.standard_normal((24, 150)), dtype, group_size, bias=bias)
+    check_on_device(stream, layer, layer.dequantize(), bias)
+
+
+def test_attr_keeps_the_callers_settings(rng):
+    relu = dnn.post_ops.Eltwise("relu")
+    attr = quantize(rng.random((4, 64))).attr(post_ops=[relu], scales={"dst": dnn.Quant()})
+    assert (attr.post_ops, set(attr.scales)) == ((relu,), {"weights", "dst"})
+
+
+@pytest.mark.parametrize(
+    ("weights", "settings", "message"),
+    [
+        (np.ones(4), {}, r"weights has shape \[4\], but needs \[OC, IC\]"),
+        (np.ones((0, 4)), {}, r"weights has shape \[0, 4\]"),
+        ([[1.0]], {}, "weights must be a numpy array, not list"),
+        (np.ones((2, 2), int), {}, "weights has dtype int64"),
+        (np.array([[1, np.nan]]), {}, r"weights\[0, 1\] is nan"),
+        (np.full((1, 1), 1e9), {}, "too large for scale_dtype='f16'"),
+        (np.ones((2, 2)), {"dtype": "f16"}, "dtype='f16' must be one of u4, s4, u8, s8"),
+        (np.ones((2, 2)), {"group_size": 0}, "group_size=0"),
+        (np.ones((2, 2)), {"bias": np.ones(3)}, r"bias has shape \[3\], but needs \[2\]"),
+    ],
+)
+def test_bad_input_is_named(weights, settings, message):
+    with pytest.raises(dnn.InvalidArguments, match=message):
+        quantize(weights, **settings)
+
+
+def test_a_descriptor_of_other_weights_is_refused(stream, rng):
+    weights = rng.standard_normal((8, 100))
+    layer = quantize(weights, "u4", 64, bias=np.ones(8, np.float32))
+    for other, message in [
+        (attrs.evolve(layer, bias=None), "bias is None in the descriptor"),
+        (attrs.evolve(layer, zero_points=None), "weights_zero_points is None in the descriptor"),
+        (attrs.evolve(layer, group_size=50), r"groups=\(1, 50\)"),
+        (quantize(weights, "s4", 64), "weights is .*s4.* in the descriptor"),
+    ]:
+        with pytest.raises(dnn.InvalidArguments, match=message):
+            layer.upload(stream, describe(stream.engine, other))
+
+
+def test_an_input_order_must_cover_the_inputs():
+    with pytest.raises(dnn.InvalidArguments, match="every input"):
+        QuantizedWeights(np.ones((1, 3), np.int8), np.ones((1, 1)), input_order=np.array([0, 2, 2]))
