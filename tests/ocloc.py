@@ -1,6 +1,8 @@
 """Dispatches for Intel GPUs that are not here, and compiles for them with Intel's ocloc."""
 
 import copy
+import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -57,17 +59,23 @@ def program_texts(pd):
     return list(texts)
 
 
-def compile_log(source, device, options=()):
-    """What ocloc prints for a program that builds."""
+def assembly(source, device, options=()):
+    """The instructions that Intel's compiler makes of a program, which must build."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cl").write_text(source, encoding="utf-8")
         command = ["ocloc", "compile", "-file", "kernel.cl", "-device", device]
-        done = subprocess.run(
-            [*command, "-options", " ".join(options)], cwd=folder, capture_output=True, text=True
-        )
-    log = done.stdout + done.stderr
-    assert done.returncode == 0, f"ocloc failed for {device}:\n{log}"
-    return log
+        command += ["-options", " ".join(options)]
+        dumping = {**os.environ, "IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": folder}
+        done = subprocess.run(command, cwd=folder, env=dumping, capture_output=True, text=True)
+        assert done.returncode == 0, f"ocloc failed for {device}:\n{done.stdout}{done.stderr}"
+        listings = [path.read_text(encoding="utf-8") for path in Path(folder).glob("*.asm")]
+    assert listings, "ocloc left no assembly"
+    return "\n".join(listings)
+
+
+def spilled_bytes(listing):
+    """ocloc's log warns of large spills only; the assembly tells of all."""
+    return sum(map(int, re.findall(r"^//\.spill size (\d+)", listing, re.MULTILINE)))
 
 
 def check_compiles_without_spills(pd):
@@ -75,5 +83,5 @@ def check_compiles_without_spills(pd):
     texts = program_texts(pd)
     assert texts
     for text in texts:
-        log = compile_log(text.source, pd.engine._facts.name, text.options)
-        assert "spill" not in log, log
+        spilled = spilled_bytes(assembly(text.source, pd.engine._facts.name, text.options))
+        assert not spilled, f"{pd} spills {spilled} bytes on {pd.engine._facts.name}"
