@@ -13,6 +13,8 @@ class DeviceFacts:
     compute_units: int = 1
     max_work_group: int = 256
     local_memory: int = 32768
+    max_parameter_bytes: int = 1024
+    """The most bytes that a kernel's arguments may take."""
     extensions: frozenset[str] = frozenset()
     vector_width: int = 1
     """Floats in a native vector register."""

@@ -83,6 +83,7 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         compute_units=device.max_compute_units,
         max_work_group=device.max_work_group_size,
         local_memory=device.local_mem_size,
+        max_parameter_bytes=device.max_parameter_size,
         extensions=extensions,
         vector_width=device.native_vector_width_float,
         exact_division=bool(
