@@ -1,6 +1,8 @@
-"""Kernels for nvidia devices."""
+"""Tensor-core kernels for NVIDIA GPUs, in OpenCL C with inline PTX."""
 
 from ..kernel import Kernel
 from ..problem import GemmProblem
+from .decode import MmaDecode
+from .wgmma import Wgmma
 
-GEMM: tuple[Kernel[GemmProblem], ...] = ()
+GEMM: tuple[Kernel[GemmProblem], ...] = (MmaDecode(), Wgmma())

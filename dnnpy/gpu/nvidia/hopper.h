@@ -1,0 +1,124 @@
+// Named wrappers round Hopper's instructions: barriers in shared memory, the tensor copy engine
+// (TMA) and wgmma.
+//
+// The OpenCL compiler targets sm_90, which lacks some of them. SM90A turns those into PTX comments;
+// the compiled PTX is then retargeted to sm_90a and the marker removed (see wgmma.py).
+
+#include "gpu/nvidia/ptx.h"
+
+#define SM90A "//sm90a "
+#define STRING(x) #x
+#define EXPANDED_STRING(x) STRING(x)
+
+#define release_registers(count) \
+    __asm__ volatile(SM90A "setmaxnreg.dec.sync.aligned.u32 " EXPANDED_STRING(count) ";\n")
+#define claim_registers(count) \
+    __asm__ volatile(SM90A "setmaxnreg.inc.sync.aligned.u32 " EXPANDED_STRING(count) ";\n")
+
+INLINE void barrier_init(uint address, uint arrivals) {
+    __asm__ volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
+}
+INLINE void barrier_arrive(uint address) {
+    __asm__ volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
+}
+INLINE void barrier_arrive_expecting(uint address, uint bytes) {
+    __asm__ volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                     :: "r"(address), "r"(bytes) : "memory");
+}
+INLINE void barrier_wait(uint address, uint parity) {
+    __asm__ volatile("{\n.reg .pred done;\nWAIT:\n"
+                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra WAIT;\n}"
+                     :: "r"(address), "r"(parity) : "memory");
+}
+// Lets the copy engine see barriers that were just initialised.
+INLINE void publish_barriers(void) {
+    __asm__ volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async;" ::: "memory");
+}
+
+#if CLUSTER > 1
+INLINE void sync_cluster(void) {
+    __asm__ volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+INLINE void barrier_arrive_in(uint address, uint member) {
+    __asm__ volatile("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
+                     "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}"
+                     :: "r"(address), "r"(member) : "memory");
+}
+#endif
+
+#define MAP_FIELD(field, bits) SM90A "tensormap.replace.tile." field ".shared::cta.b1024.b" #bits " [%0], "
+#define SET_MAP_CONSTANT(field, value) \
+    __asm__ volatile(MAP_FIELD(field, 32) value ";\n" :: "r"(draft) : "memory")
+#define SET_MAP_LONG(field, axis, value) \
+    __asm__ volatile(MAP_FIELD(field, 64) axis "%1;\n" :: "r"(draft), "l"(value) : "memory")
+#define SET_MAP_AXIS(axis, extent, box)                                   \
+    __asm__ volatile(MAP_FIELD("global_dim", 32) #axis ", %1;\n"          \
+                     MAP_FIELD("box_dim", 32) #axis ", %2;\n"             \
+                     MAP_FIELD("element_stride", 32) #axis ", 1;\n"       \
+                     :: "r"(draft), "r"((uint)(extent)), "r"((uint)(box)) : "memory")
+
+// OpenCL's host API cannot make a tensor map, so a whole warp drafts one in 128 bytes of shared
+// memory and publishes it at `map`. It describes a tensor of bytes with `extents`, of which `box`
+// is copied at a time, swizzled, with zeros for what lies outside. A fourth coordinate counts
+// 16-byte steps, and so reaches any matrix of a batch.
+INLINE void make_tensor_map(global void* map, local uint* draft_words, global const void* tensor,
+                            uint3 extents, ulong2 strides, uint3 box) {
+    const uint draft = shared_address(draft_words);
+    draft_words[get_local_id(0) % 32] = 0;
+    sync_warp();
+    if (get_local_id(0) % 32 == 0) {
+        SET_MAP_LONG("global_address", "", tensor);
+        SET_MAP_CONSTANT("rank", "3");
+        SET_MAP_AXIS(0, extents.x, box.x);
+        SET_MAP_AXIS(1, extents.y, box.y);
+        SET_MAP_AXIS(2, extents.z, box.z);
+        SET_MAP_AXIS(3, INT_MAX, 1);
+        SET_MAP_LONG("global_stride", "0, ", strides.x);
+        SET_MAP_LONG("global_stride", "1, ", strides.y);
+        SET_MAP_LONG("global_stride", "2, ", 16UL);
+        SET_MAP_CONSTANT("elemtype", "0");
+        SET_MAP_CONSTANT("interleave_layout", "0");
+        SET_MAP_CONSTANT("swizzle_mode", "3");
+        SET_MAP_CONSTANT("fill_mode", "0");
+    }
+    sync_warp();
+    __asm__ volatile(SM90A "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic"
+                           ".release.gpu.sync.aligned [%0], [%1], 128;\n"
+                     SM90A "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
+                     "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;"
+                     :: "l"(map), "r"(draft) : "memory");
+    sync_warp();
+}
+
+#define COPY_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+INLINE void copy_box(uint to, global const void* map, int4 at, uint arrival) {
+    __asm__ volatile(COPY_BOX " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                     :: "r"(to), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(arrival)
+                     : "memory");
+}
+// The same, into every work-group of the cluster.
+INLINE void share_box(uint to, global const void* map, int4 at, uint arrival) {
+#if CLUSTER > 1
+    __asm__ volatile(SM90A COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;\n"
+                     :: "r"(to), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(arrival),
+                        "h"((ushort)((1 << CLUSTER) - 1)) : "memory");
+#else
+    copy_box(to, map, at, arrival);
+#endif
+}
+
+// Describes a swizzled operand to wgmma: groups of 8 lines of 128 bytes are 1024 bytes apart. Where
+// K is not innermost, each further 128 bytes of M or N lie 64 lines on.
+INLINE ulong matrix_descriptor(uint address) {
+    return (address & 0x3ffff) >> 4 | (8192UL >> 4) << 16 | (1024UL >> 4) << 32 | 1UL << 62;
+}
+
+#define wgmma_fence() __asm__ volatile(SM90A "wgmma.fence.sync.aligned;\n" ::: "memory")
+#define wgmma_commit() __asm__ volatile(SM90A "wgmma.commit_group.sync.aligned;\n" ::: "memory")
+#define wgmma_wait(pending) \
+    __asm__ volatile(SM90A "wgmma.wait_group.sync.aligned " #pending ";\n" ::: "memory")
+
+// Keeps the compiler from moving a use of the sums across the instructions above.
+INLINE void pin(sum_t* sums, int count) {
+    UNROLL for (int i = 0; i < count; i++) __asm__ volatile("" : SUM_REGISTER(sums[i]) :: "memory");
+}

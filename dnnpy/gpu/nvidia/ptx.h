@@ -1,0 +1,119 @@
+// Named wrappers round the PTX instructions of sm_80 and later.
+//
+// A "pair" is two values of the operands' 16-bit type, HALF ("f16" or "bf16"), in one register.
+// Addresses in shared memory are 32-bit numbers.
+
+#define shared_address(pointer) ((uint)(size_t)(pointer))
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+INLINE void sync_warp(void) { __asm__ volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
+
+// The same in every lane, which lets the compiler keep it in a uniform register.
+INLINE int warp_index(void) {
+    int warp = get_local_id(0) / 32;
+    __asm__ volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(warp));
+    return warp;
+}
+
+INLINE uint opaque(uint x) {
+    __asm__("" : "+r"(x));
+    return x;
+}
+
+// (bits & mask) ^ flip, in one instruction.
+INLINE uint mask_and_flip(uint bits, uint mask, uint flip) {
+    uint out;
+    __asm__("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(out) : "r"(bits), "r"(mask), "r"(flip));
+    return out;
+}
+
+// For data that is read once: it does not displace the activations from L1.
+INLINE uint4 load_streaming(global const void* from) {
+    uint x, y, z, w;
+    __asm__ volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from));
+    return (uint4)(x, y, z, w);
+}
+
+// For data that another work-group of this launch wrote.
+INLINE uint4 load_coherent(global const void* from) {
+    uint x, y, z, w;
+    __asm__ volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from) : "memory");
+    return (uint4)(x, y, z, w);
+}
+
+INLINE void prefetch_l2(global const void* from) {
+    __asm__ volatile("prefetch.global.L2 [%0];" :: "l"(from));
+}
+
+// Four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and receives
+// from each matrix the pair l % 4 of row l / 4.
+#define MATRIX_LOADER(name, modifier)                                                           \
+    INLINE uint4 name(uint address) {                                                           \
+        uint x, y, z, w;                                                                        \
+        __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 "                \
+                         "{%0, %1, %2, %3}, [%4];"                                              \
+                         : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(address) : "memory");       \
+        return (uint4)(x, y, z, w);                                                             \
+    }
+MATRIX_LOADER(load_matrices, "")
+MATRIX_LOADER(load_matrices_transposed, ".trans")
+
+// The 128-byte swizzle: where the byte at `offset` of a 1024-aligned tile lies. It spreads the
+// 16-byte cells of a column over all banks.
+#define swizzled(offset) ((offset) ^ ((offset) >> 3 & 0x70))
+
+#ifdef HALF
+INLINE uint pair_fma(uint a, uint b, uint c) {
+    uint out;
+    __asm__("fma.rn." HALF "x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(c));
+    return out;
+}
+#define PAIR_ONE (IS_BF16 ? 0x3f803f80u : 0x3c003c00u)
+#define pair_add(a, b) pair_fma(a, PAIR_ONE, b)
+#define pair_mul(a, b) pair_fma(a, b, 0x80008000u)
+
+INLINE uint make_pair(float low, float high) {
+    uint out;
+    __asm__("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+    return out;
+}
+
+INLINE float2 split_pair(uint pair) {
+#if IS_BF16
+    return (float2)(as_float(pair << 16), as_float(pair & 0xffff0000u));
+#else
+    float low, high;
+    __asm__("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+            : "=f"(low), "=f"(high) : "r"(pair));
+    return (float2)(low, high);
+#endif
+}
+#endif
+
+#if SUMS_INTEGERS
+typedef int sum_t;
+typedef int4 sum_t4;
+typedef int8 sum_t8;
+#define as_sum_t4 as_int4
+#define SUM_REGISTER "+r"
+#else
+typedef float sum_t;
+typedef float4 sum_t4;
+typedef float8 sum_t8;
+#define as_sum_t4 as_float4
+#define SUM_REGISTER "+f"
+#endif
+
+#ifdef MMA
+// c (16x8) += a (16 x 32 bytes) * b (32 bytes x 8). With g = lane / 4 and t = lane % 4, a lane holds
+// word t of a's rows g and g + 8, then word t + 4 of both; words t and t + 4 of b's column g; and
+// columns 2t and 2t + 1 of c's rows g and g + 8.
+INLINE void mma(sum_t c[4], uint4 a, uint b0, uint b1) {
+    __asm__("mma.sync.aligned." MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : SUM_REGISTER(c[0]), SUM_REGISTER(c[1]), SUM_REGISTER(c[2]), SUM_REGISTER(c[3])
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+#endif

@@ -1,0 +1,124 @@
+// From a warp's sums to dst.
+//
+// The tensor cores scatter a row over four lanes. So the sums pass through 4 KB of shared memory, a
+// chunk of CHUNK_M x CHUNK_N at a time, and come back as runs of 8 columns for the epilogue.
+// The including file defines CHUNKS, the steps CHUNK_STEP_M and CHUNK_STEP_N between chunks, and
+// `stage_chunk`, which writes one chunk at `chunk_offset`s.
+//
+// With split K, each warp leaves its sums in the scratchpad and waits for its peers; then each adds
+// up and finishes a share of the runs, always in the same order.
+
+#define RUNS_PER_CHUNK (CHUNK_M * CHUNK_N / 256)
+#define RUNS (CHUNKS * RUNS_PER_CHUNK)
+
+// Where run `run` of this lane lies, from the warp's corner.
+INLINE int2 run_place(int run) {
+    const int chunk = run / RUNS_PER_CHUNK, cell = run % RUNS_PER_CHUNK * 32 + get_local_id(0) % 32;
+    return (int2)(chunk * CHUNK_STEP_M + cell / (CHUNK_N / 8),
+                  chunk * CHUNK_STEP_N + cell % (CHUNK_N / 8) * 8);
+}
+
+// Scales that are constant along K are applied to the sums.
+#define outer_scales(width, b, m, n)                                   \
+    ((SCALES_SRC ? src_scales_load(b, m, 0) : 1.0f) *                  \
+     (SCALES_WEIGHTS ? weights_scales_load##width(b, 0, n) : (real##width)1))
+
+INLINE dst_t8 whole_run(PARAMS, sum_t8 sums, int b, int m, int n) {
+#if EXACT_SUMS
+    return sums;
+#else
+    return result8(convert_float8(sums) * outer_scales(8, b, m, n), b, m, n);
+#endif
+}
+
+INLINE void finish_run(PARAMS, sum_t8 sums, int b, int m, int n) {
+    if (m >= M || n >= N) return;
+    if (N % 8 == 0 || n + 8 <= N) {
+        dst_put8(b, m, n, whole_run(ARGS, sums, b, m, n));
+        return;
+    }
+    NO_UNROLL for (; n < N; n++, sums = sums.s12345670) {
+#if EXACT_SUMS
+        dst_put(dst_offset(b, m, n), sums.s0);
+#else
+        store_result(sums.s0 * outer_scales(, b, m, n), b, m, n);
+#endif
+    }
+}
+
+// Returns when all SPLITS warps have arrived. They are neighbours in the launch, which is no larger
+// than the device, so all of them run. The counter goes round to 0 as the last one leaves.
+INLINE void meet(global uint* counter, uint splits) {
+    sync_warp();
+    if (get_local_id(0) % 32 == 0) {
+        uint count;
+        __asm__ volatile("fence.acq_rel.gpu;\nred.relaxed.gpu.global.add.u32 [%0], 1;" :: "l"(counter) : "memory");
+        do __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+        while (count < splits);
+        __asm__ volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" :: "l"(counter), "r"(2 * splits - 1) : "memory");
+    }
+    sync_warp();
+}
+
+// (m0, n0) is the corner of warp number `warp`, of WARPS that hold sums.
+INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work work, int warp, int m0, int n0) {
+    const int lane = get_local_id(0) % 32, slot = work.tile * WARPS + warp;
+    if (m0 >= M || n0 >= N) return;
+#if MAY_SPLIT
+    global sum_t4* parts = (global sum_t4*)partial_ptr + (long)slot * SPLITS * RUNS * 64 + lane;
+#endif
+    NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        const int top = m0 + chunk * CHUNK_STEP_M, left = n0 + chunk * CHUNK_STEP_N;
+        if (top >= M || left >= N) break;
+        sync_warp();
+        // The loop stays rolled, to keep one copy of the epilogue, but registers take only constant
+        // indices. A compiler that saw `c == chunk` would index the sums by `chunk`, on the stack.
+        const uint turn = opaque(1 << chunk);
+        UNROLL for (int c = 0; c < CHUNKS; c++)
+            if (turn >> c & 1) stage_chunk(staging, sums, c);
+        sync_warp();
+        sum_t8 runs[RUNS_PER_CHUNK];
+        UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
+            const int2 at = run_place(i);
+            runs[i].lo = *(local sum_t4*)(staging + chunk_offset(at.x, at.y));
+            runs[i].hi = *(local sum_t4*)(staging + chunk_offset(at.x, at.y + 4));
+        }
+#if MAY_SPLIT
+        if (SPLITS > 1) {
+            UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
+                global sum_t4* to = parts + (work.split * RUNS + chunk * RUNS_PER_CHUNK + i) * 64;
+                to[0] = runs[i].lo;
+                to[32] = runs[i].hi;
+            }
+            continue;
+        }
+#endif
+        if (top + CHUNK_M <= M && left + CHUNK_N <= N) {
+            // All loads of post-op operands come before any store, so that they overlap.
+            dst_t8 results[RUNS_PER_CHUNK];
+            UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
+                results[i] = whole_run(ARGS, runs[i], work.b, top + run_place(i).x, left + run_place(i).y);
+            UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
+                dst_put8(work.b, top + run_place(i).x, left + run_place(i).y, results[i]);
+        } else {
+            NO_UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
+                finish_run(ARGS, runs[0], work.b, top + run_place(i).x, left + run_place(i).y);
+                UNROLL for (int j = 1; j < RUNS_PER_CHUNK; j++) runs[j - 1] = runs[j];
+            }
+        }
+    }
+#if MAY_SPLIT
+    if (SPLITS == 1) return;
+    meet(tickets_ptr + slot, SPLITS);
+    NO_UNROLL for (int run = work.split; run < RUNS; run += SPLITS) {
+        const int2 at = (int2)(m0, n0) + run_place(run);
+        if (at.x >= M || at.y >= N) continue;
+        sum_t8 total = 0;
+        _Pragma("unroll 4") for (int split = 0; split < SPLITS; split++) {
+            global const sum_t4* from = parts + (split * RUNS + run) * 64;
+            total += (sum_t8)(as_sum_t4(load_coherent(from)), as_sum_t4(load_coherent(from + 32)));
+        }
+        finish_run(ARGS, total, work.b, at.x, at.y);
+    }
+#endif
+}

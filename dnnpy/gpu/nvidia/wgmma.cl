@@ -1,0 +1,224 @@
+// Hopper's gemm. One work-group stays on each multiprocessor and walks over tiles (tile_order.h).
+//
+//    warp 0        copies tiles of src and weights --+
+//    warps 1..3    prepare scales and zero points  --+--> a ring of STAGES stages, TILE_K deep
+//                                                    |    `full` and `empty` barriers guard each
+//    warps 4..     GROUPS warpgroups multiply     <--+    and then finish the tile (tile_output.h)
+//
+// Dense: each warpgroup takes 64 rows of the tile; both operands come from shared memory.
+// PACKED: each takes 128 columns, and dequantizes them into registers while its last wgmma runs.
+//
+// The copy engine reads operand A (src) and B (weights) as lines of bytes: X_LINE_BYTES apart, with
+// K along the line unless X_TRANSPOSED. It supplies zeros beyond M, N and K.
+
+#include "gpu/nvidia/hopper.h"
+#include "gpu/nvidia/tile_order.h"
+
+#define WARPS (4 * GROUPS)
+#define A_BYTES (TILE_M * TILE_K * ELEMENT_BYTES)
+#if PACKED
+#include "gpu/nvidia/fragments_packed.h"
+#define B_BYTES (TILE_N / 32 * STRIP_BYTES)
+#else
+#define WARP_M 16
+#define WARP_N TILE_N
+#include "gpu/nvidia/fragments_dense.h"
+#define B_BYTES (TILE_N * 128)
+#define FACTOR_BYTES 0
+#endif
+#include "gpu/nvidia/tile_output.h"
+
+#define STAGE_BYTES (A_BYTES + B_BYTES + FACTOR_BYTES)
+#define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
+
+// A place in the ring. Barriers follow the stages and the staging area.
+typedef struct {
+    uint start, stage, lap;
+} Ring;
+#define stage_address(ring) ((ring).start + (ring).stage * STAGE_BYTES)
+#define full_barrier(ring) ((ring).start + STAGES * STAGE_BYTES + WARPS * 4096 + (ring).stage * 16)
+#define empty_barrier(ring) (full_barrier(ring) + 8)
+
+INLINE void advance(Ring* ring) {
+    if (++ring->stage == STAGES) {
+        ring->stage = 0;
+        ring->lap ^= 1;
+    }
+}
+
+INLINE void release(uint empty) {
+    const uint lane = get_local_id(0) % 32;
+#if CLUSTER > 1
+    if (lane < CLUSTER) barrier_arrive_in(empty, lane);
+#else
+    if (lane == 0) barrier_arrive(empty);
+#endif
+}
+
+#define FOR_EACH_WORK(index) \
+    NO_UNROLL for (int index = get_group_id(0); index < WORK_COUNT; index += get_num_groups(0))
+
+INLINE void make_dense_map(global void* map, local uint* draft, global const void* tensor,
+                           bool transposed, int extent, int k, long line_bytes, int tile) {
+    const uint3 extents = transposed ? (uint3)(extent * ELEMENT_BYTES, k, 1) : (uint3)(k * ELEMENT_BYTES, extent, 1);
+    make_tensor_map(map, draft, tensor, extents, (ulong2)(line_bytes, 16), (uint3)(128, transposed ? 64 : tile, 1));
+}
+
+INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
+    const int member = get_group_id(0) % CLUSTER;
+    FOR_EACH_WORK(index) {
+        const Work work = find_work(ARGS, index);
+        const int a_matrix = A_MATRIX_BYTES(work.b) / 16, b_matrix = B_MATRIX_BYTES(work.b) / 16;
+        NO_UNROLL for (int step = work.first_step; step < work.end_step; step++, advance(&ring)) {
+            const uint a = stage_address(ring), b = a + A_BYTES, full = full_barrier(ring);
+            const int k = step * TILE_K;
+            barrier_wait(empty_barrier(ring), ring.lap ^ 1);
+            barrier_arrive_expecting(full, A_BYTES + B_BYTES);
+            // The members of a cluster each fetch a share of the weights for all.
+#if PACKED
+            const int strip = member * (TILE_N / 32 / CLUSTER);
+            share_box(b + strip * STRIP_BYTES, maps + 128,
+                      (int4)(0, step * (STRIP_BYTES / 128), work.n / 32 + strip, b_matrix), full);
+#elif B_TRANSPOSED
+            UNROLL for (int i = 0; i < TILE_N / CLUSTER; i += 64) {
+                const int n = member * (TILE_N / CLUSTER) + i;
+                share_box(b + n * 128, maps + 128, (int4)((work.n + n) * 2, k, 0, b_matrix), full);
+            }
+#else
+            const int n = member * (TILE_N / CLUSTER);
+            share_box(b + n * 128, maps + 128, (int4)(step * 128, work.n + n, 0, b_matrix), full);
+#endif
+#if A_TRANSPOSED
+            UNROLL for (int m = 0; m < TILE_M; m += 64)
+                copy_box(a + m * 128, maps, (int4)((work.m + m) * 2, k, 0, a_matrix), full);
+#else
+            UNROLL for (int byte = 0; byte < TILE_K * ELEMENT_BYTES; byte += 128)
+                copy_box(a + byte * TILE_M, maps, (int4)(k * ELEMENT_BYTES + byte, work.m, 0, a_matrix), full);
+#endif
+        }
+    }
+}
+
+#if PACKED
+// Three warps take turns, so that three stages' loads are in flight.
+INLINE void prepare_factors(PARAMS, Ring ring, local uchar* stages, int turn) {
+    const int lane = get_local_id(0) % 32;
+    FOR_EACH_WORK(index) {
+        const Work work = find_work(ARGS, index);
+        NO_UNROLL for (int step = work.first_step; step < work.end_step; step++, advance(&ring)) {
+            turn = turn == 2 ? 0 : turn + 1;
+            if (turn) continue;
+            local uchar* factors = stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES;
+            NO_UNROLL for (int i = lane; i < CEIL_DIV(PIECES * TILE_N, 256) * 32; i += 32) {
+                const int piece = i / (TILE_N / 8), column = i % (TILE_N / 8) * 8;
+                const uint16 words = find_factors(ARGS, work.b, step * TILE_K + piece * PIECE * 32, work.n + column);
+                barrier_wait(empty_barrier(ring), ring.lap ^ 1);
+                if (piece < PIECES) store_factors(factors, piece, column, words);
+            }
+            sync_warp();
+            if (lane == 0) barrier_arrive(full_barrier(ring));
+        }
+    }
+}
+
+// `previous` is the empty barrier of the stage before, or 0.
+INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp, uint previous) {
+    const ulong tokens = matrix_descriptor(stage_address(ring));
+    uint8 words[UNITS], factors;
+    UNROLL for (int u = 0; u < UNITS; u++) words[u] = load_unit(stage_address(ring) + A_BYTES, warp, u);
+    UNROLL for (int u = 0; u < UNITS; u++) {
+        if (u % PIECE == 0)
+            factors = load_factors(stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES, u / PIECE, warp);
+        uint4 weights[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            weights[i] = dequantize(words[u], factors, i % 2, i / 2);
+            __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
+        }
+        wgmma_fence();
+        UNROLL for (int i = 0; i < 4; i++)
+            wgmma(sums + i % 2 * TILE_M / 2, weights[i], tokens + (u / 2 * TILE_M * 128 + u % 2 * 64 + i / 2 * 32) / 16);
+        wgmma_commit();
+        wgmma_wait(1);
+        if (u == 0 && previous) release(previous);
+    }
+}
+#else
+INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp, uint previous) {
+    const ulong a = matrix_descriptor(stage_address(ring) + warp / 4 * 64 * 128);
+    const ulong b = matrix_descriptor(stage_address(ring) + A_BYTES);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < 4; i++)
+        wgmma(sums, a + i * (A_TRANSPOSED ? 2048 : 32) / 16, b + i * (B_TRANSPOSED ? 2048 : 32) / 16);
+    wgmma_commit();
+    wgmma_wait(1);
+    if (previous) release(previous);
+}
+#endif
+
+INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* stages, int warp) {
+    FOR_EACH_WORK(index) {
+        const Work work = find_work(ARGS, index);
+        sum_t sums[SUM_COUNT];
+        UNROLL for (int i = 0; i < SUM_COUNT; i++) sums[i] = 0;
+        pin(sums, SUM_COUNT);
+        uint previous = 0;
+        int step = work.first_step;
+        NO_UNROLL do {
+            barrier_wait(full_barrier(ring), ring.lap);
+            multiply_stage(sums, ring, stages, warp, previous);
+            previous = empty_barrier(ring);
+            advance(&ring);
+        } while (++step < work.end_step);
+        wgmma_wait(0);
+        pin(sums, SUM_COUNT);
+        release(previous);
+        finish_tile(ARGS, sums, stages + STAGES * STAGE_BYTES + warp * 4096, work, warp,
+                    work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? 32 * warp : 0));
+    }
+}
+
+kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_gemm(PARAMS) {
+    local uchar stages[STAGES * STAGE_BYTES + WARPS * 4096 + STAGES * 16] __attribute__((aligned(1024)));
+    const int warp = warp_index();
+    Ring ring = {shared_address(stages), 0, 0};
+    global uchar* maps = maps_ptr + (-(size_t)maps_ptr & 127) + get_group_id(0) * 256;
+    local uint* draft = (local uint*)(stages + STAGES * STAGE_BYTES) + 32 * warp;
+
+    if (warp == 0) {
+        make_dense_map(maps, draft, A_POINTER, A_TRANSPOSED, M, K, A_LINE_BYTES, TILE_M);
+    } else if (warp == 1) {
+#if PACKED
+        const uint lines = CEIL_DIV(K, 32) * BLOCKS * 4;
+        make_tensor_map(maps + 128, draft, weights_ptr, (uint3)(128, lines, CEIL_DIV(N, 32)),
+                        (ulong2)(128, 128L * lines), (uint3)(128, STRIP_BYTES / 128, TILE_N / 32 / CLUSTER));
+#else
+        make_dense_map(maps + 128, draft, B_POINTER, B_TRANSPOSED, N, K, B_LINE_BYTES, TILE_N / CLUSTER);
+#endif
+    } else if (warp == 2 && get_local_id(0) % 32 < STAGES) {
+        const Ring mine = {ring.start, get_local_id(0) % 32, 0};
+        barrier_init(full_barrier(mine), FACTOR_BYTES ? 2 : 1);
+        barrier_init(empty_barrier(mine), WARPS * CLUSTER);
+        publish_barriers();
+    }
+#if CLUSTER > 1
+    sync_cluster();
+#else
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+#endif
+
+    if (warp < 4) {
+        if (GROUPS == 2) release_registers(56);
+        if (get_local_id(0) == 0) copy_operands(ARGS, ring, maps);
+#if PACKED
+        if (HAS_FACTORS && warp > 0) prepare_factors(ARGS, ring, stages, warp - 1);
+#endif
+    } else {
+        if (GROUPS == 2) claim_registers(224);
+        multiply_tiles(ARGS, ring, stages, warp - 4);
+    }
+#if CLUSTER > 1
+    // No member may leave while another can still signal its barriers.
+    sync_warp();
+    sync_cluster();
+#endif
+}

@@ -1,0 +1,92 @@
+"""Problems that between them take every path of the NVIDIA kernels."""
+
+from dnnpy import Attr, Quant
+from dnnpy import MemoryDesc as Desc
+from dnnpy.post_ops import Binary, Eltwise, Sum
+
+
+def quantized(m, k, n, src="f16", weights="u4", group=128, scale=None, zero="same", tag=None, **more):
+    mask, groups = (3, (group, 1)) if group else (2, None)
+    zero_points = {"weights": Quant(mask, groups, weights if zero == "same" else zero, tag=tag)}
+    attr = Attr(
+        scales={"weights": Quant(mask, groups, scale or src, tag=tag), **more.pop("scales", {})},
+        zero_points=zero_points if zero else None,
+        post_ops=more.pop("post_ops", ()),
+    )
+    return {
+        "src": Desc((m, k), src),
+        "weights": Desc((k, n), weights, "any"),
+        "dst": Desc((m, n), src),
+        "attr": attr,
+    } | more
+
+
+def dense(m, k, n, types="f16:f16:f16", tags=(None, None, None), **attr):
+    descs = map(Desc, ((m, k), (k, n), (m, n)), types.split(":"), tags)
+    return dict(zip(("src", "weights", "dst"), descs, strict=True)) | {"attr": Attr(**attr)}
+
+
+def fused(m, n, dtype="f16"):
+    chain = [Eltwise("swish", 1), Binary("mul", Desc((m, n), dtype)), Sum(0.5)]
+    return {"bias": Desc((1, n), "f32"), "post_ops": chain}
+
+
+def batched(src, weights, dst, weights_type="bf16", tag=None, **attr):
+    return {
+        "src": Desc(src, "bf16"),
+        "weights": Desc(weights, weights_type, tag),
+        "dst": Desc(dst, "bf16"),
+        "attr": Attr(**attr),
+    }
+
+
+PACKED = {
+    "u4 one token": quantized(1, 4096, 256, tag="any"),
+    "u4 bf16": quantized(16, 1024, 512, "bf16", tag="any"),
+    "u4 fused": quantized(13, 1152, 320, group=64, **fused(13, 320)),
+    "u4 fused prompt": quantized(300, 1152, 320, "bf16", group=64, **fused(300, 320, "bf16")),
+    "u4 ragged": quantized(7, 333, 77, group=32),
+    "u4 ragged prompt": quantized(141, 333, 77, "bf16", group=32, tag="any"),
+    "u4 partial group": quantized(40, 576, 192, tag="ba"),
+    "u4 f32 scales, s32 zero points": quantized(33, 512, 264, scale="f32", zero="s32"),
+    "u4 float zero points": quantized(9, 512, 128, "bf16", zero="bf16", group=32),
+    "u4 per channel": quantized(70, 640, 96, group=None, scale="f32", scales={"src": Quant(1)}),
+    "u4 many tiles": quantized(1300, 256, 4000, dst=Desc((1300, 4000), "f32")),
+    "s4 symmetric": quantized(64, 2048, 256, weights="s4", zero=None),
+    "s4 bf16": quantized(5, 768, 64, "bf16", "s4", group=96),
+    "u8": quantized(20, 512, 160, weights="u8"),
+    "u8 bf16": quantized(3, 512, 160, "bf16", "u8", group=64),
+    "u8 bf16 symmetric": quantized(130, 256, 64, "bf16", "u8", zero=None),
+    "s8": quantized(100, 544, 100, weights="s8", group=32),
+    "s8 bf16 per channel": quantized(8, 512, 160, "bf16", "s8", group=None, zero=None),
+    "mxfp4": quantized(12, 512, 128, weights="f4_e2m1", group=32, scale="e8m0", zero=None),
+    "mxfp4 bf16": quantized(90, 512, 128, "bf16", "f4_e2m1", group=32, scale="e8m0", zero=None),
+    "batched u4": batched(
+        (3, 20, 256), (3, 256, 96), (3, 20, 96), "u4", "any", scales={"weights": Quant(7, (64, 1))}
+    ),
+}
+
+DENSE = {
+    "f16": dense(256, 512, 512),
+    "f16 K innermost": dense(250, 520, 504, tags=(None, "ba", None)),
+    "f16 all transposed": dense(200, 264, 136, tags=("ba", "ba", "ba")),
+    "bf16 ragged": dense(131, 479, 203, "bf16:bf16:f32"),
+    "bf16 few tokens": dense(5, 1000, 70, "bf16:bf16:bf16", (None, "any", None)),
+    "f16 long K": dense(48, 8192, 64),
+    "f16 many tiles": dense(2100, 136, 2600),
+    "f16 fused": dense(140, 256, 384, post_ops=fused(140, 384)["post_ops"]),
+    "f16 to u4": dense(70, 64, 72, "f16:f16:u4"),
+    "tf32": dense(150, 300, 140, "f32:f32:f32", fpmath="tf32"),
+    "s8 exact": dense(200, 2048, 300, "u8:s8:s32", (None, "ba", None)),
+    "s8 scaled": dense(130, 200, 264, "s8:s8:f16", scales={"src": Quant(1), "weights": Quant(2)}),
+    "s8 by u4": dense(64, 256, 64, "s8:u4:s32"),
+    "fp8": dense(140, 384, 136, "f8_e4m3:f8_e5m2:f32", scales={"src": Quant()}),
+    "mxfp8": dense(
+        70, 256, 72, "f8_e4m3:f4_e2m1:f32",
+        scales={"src": Quant(3, (1, 32), "e8m0"), "weights": Quant(3, (32, 1), "e8m0")},
+    ),
+    "plain u4": quantized(100, 200, 90, group=40) | {"weights": Desc((200, 90), "u4", "ba")},
+    "attention": batched((2, 3, 100, 64), (2, 1, 64, 104), (2, 3, 100, 104), tag="abdc"),
+    "two-way broadcast": batched((2, 1, 70, 72), (1, 3, 72, 40), (2, 3, 70, 40)),
+    "broadcast copies": batched((2, 1, 70, 33), (1, 3, 33, 41), (2, 3, 70, 41)),
+}  # fmt: skip
