@@ -62,7 +62,9 @@ class Int4Layer:
         self.stream, self.k, self.n, self.dtype = stream, k, n, dtype
         self.codes = torch.randint(0, 16, (k, n), dtype=torch.uint8, device="cuda")
         self.zeros = torch.randint(6, 10, (k // GROUP, n), dtype=torch.uint8, device="cuda")
-        self.scales = (torch.rand(k // GROUP, n, device="cuda") / 200 + 0.002).to(TORCH_TYPES[dtype])
+        self.scales = (torch.rand(k // GROUP, n, device="cuda") / 200 + 0.002).to(
+            TORCH_TYPES[dtype]
+        )
         centred = self.codes.view(-1, GROUP, n).double() - self.zeros[:, None]
         self.exact = (centred * self.scales[:, None]).view(k, n)
         self.nbytes = k * n // 2 + k // GROUP * n * 5 // 2
@@ -97,7 +99,9 @@ class Int4Layer:
 
     def measure(self, m, fused=False, impl=None):
         pd = self.descriptor(self.stream.engine, m, self.k, self.n, self.dtype, fused, impl)
-        return measure(self.stream, pd, random((m, self.k), self.dtype), self.exact, self.packed_copies)
+        return measure(
+            self.stream, pd, random((m, self.k), self.dtype), self.exact, self.packed_copies
+        )
 
     def cublas(self, m):
         weights = self.exact.T.to(torch.bfloat16).contiguous()
@@ -107,13 +111,17 @@ class Int4Layer:
 
     def torch_int4(self, m):
         codes = self.codes.T
-        packed = torch._convert_weight_to_int4pack((codes[:, 0::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+        packed = torch._convert_weight_to_int4pack(
+            (codes[:, 0::2] << 4 | codes[:, 1::2]).contiguous(), 8
+        )
         offsets = (8 - self.zeros.float()) * self.scales
         parameters = torch.stack((self.scales.float(), offsets), -1).to(torch.bfloat16)
         src = random((m, self.k), "bf16")
         return time_torch(
             [
-                functools.partial(torch._weight_int4pack_mm, src, packed.clone(), GROUP, parameters.clone())
+                functools.partial(
+                    torch._weight_int4pack_mm, src, packed.clone(), GROUP, parameters.clone()
+                )
                 for _ in range(copies_for(self.nbytes))
             ]
         )
@@ -133,7 +141,9 @@ class Dense:
         self.copies = [{"weights": clone(stream, first)} for _ in range(count)]
 
     @staticmethod
-    def descriptor(engine, dims, dtype, dst_dtype=None, transposed=False, fused=False, impl=None, **modes):
+    def descriptor(
+        engine, dims, dtype, dst_dtype=None, transposed=False, fused=False, impl=None, **modes
+    ):
         *batch, m, k, n = dims
         tag = ("acb" if batch else "ba") if transposed else None
         dst = dnn.MemoryDesc((*batch, m, n), dst_dtype or dtype)
@@ -152,12 +162,17 @@ class Dense:
         return measure(self.stream, pd, self.src, self.weights, self.copies)
 
     def peer(self, multiply=torch.matmul):
-        return time_torch([functools.partial(multiply, self.src, self.weights.clone()) for _ in self.copies])
+        return time_torch(
+            [functools.partial(multiply, self.src, self.weights.clone()) for _ in self.copies]
+        )
 
 
 def measure(stream, pd, src, exact_weights, weight_copies):
     """The kernel's name, its device and host-paced times in µs, and its worst error."""
-    args = {"src": upload(stream, src, pd.args["src"]), "dst": dnn.Memory(stream.engine, pd.args["dst"])}
+    args = {
+        "src": upload(stream, src, pd.args["src"]),
+        "dst": dnn.Memory(stream.engine, pd.args["dst"]),
+    }
     sides = {n: random(d.dims, d.dtype) for n, d in pd.args.items() if n in ("bias", "post_op_1")}
     args |= {name: upload(stream, tensor, pd.args[name]) for name, tensor in sides.items()}
 

@@ -5,7 +5,9 @@ from dnnpy import MemoryDesc as Desc
 from dnnpy.post_ops import Binary, Eltwise, Sum
 
 
-def quantized(m, k, n, src="f16", weights="u4", group=128, scale=None, zero="same", tag=None, **more):
+def quantized(
+    m, k, n, src="f16", weights="u4", group=128, scale=None, zero="same", tag=None, **more
+):
     mask, groups = (3, (group, 1)) if group else (2, None)
     zero_points = {"weights": Quant(mask, groups, weights if zero == "same" else zero, tag=tag)}
     attr = Attr(

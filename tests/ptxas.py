@@ -38,9 +38,12 @@ def programs(lowering):
 def assemble(text, sm, folder):
     """Returns ptxas's report. clang 15 knows no sm_90, so the PTX is relabelled."""
     (folder / "k.cl").write_text(text.source)
-    clang = "clang-15 -x cl -cl-std=CL1.2 -target nvptx64--nvidiacl -march=sm_80 -O3 -Werror=pedantic -Wno-gnu-empty-initializer -S k.cl -o k.ptx"
-    link = f"-Xclang -mlink-builtin-bitcode -Xclang {_LIBCLC} -Xclang -target-feature -Xclang +ptx75"
-    _run(f"{clang} {link}", folder)
+    _run(
+        "clang-15 -x cl -cl-std=CL1.2 -target nvptx64--nvidiacl -march=sm_80 -O3 -S k.cl -o k.ptx "
+        "-Werror=pedantic -Wno-gnu-empty-initializer -Xclang -target-feature -Xclang +ptx75 "
+        f"-Xclang -mlink-builtin-bitcode -Xclang {_LIBCLC}",
+        folder,
+    )
     ptx = (folder / "k.ptx").read_text().replace(".version 7.5", ".version 8.5")
     ptx = re.sub(r"\.target sm_80.*", f".target sm_{sm}", ptx)
     if size := re.search(r"reqd_work_group_size\((.+), 1, 1\)", _preprocessed(folder)):

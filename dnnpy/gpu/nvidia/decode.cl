@@ -61,19 +61,6 @@ INLINE void load_step(PARAMS, Step* step, int b, int k0, int n0, int lane) {
     }
 }
 
-// Starts a later step on its way from DRAM to L2, which takes no registers.
-INLINE void prefetch_step(PARAMS, int b, int k0, int n0, int lane) {
-#if weights_bits < 16 && NVIDIA_SM >= 90
-    const int strip = n0 / 32 + lane;
-    if (lane < STRIPS && k0 < K && strip * 32 < N) {
-        global const uchar* from = (global const uchar*)weights_ptr + weights_offset(b, 0, 0) * weights_bits / 8
-            + ((long)strip * CEIL_DIV(K, 32) + k0 / 32) * (512 * BLOCKS);
-        const uint bytes = min(UNITS, CEIL_DIV(K - k0, 32)) * 512 * BLOCKS;
-        __asm__ volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes));
-    }
-#endif
-}
-
 INLINE uint4 load_tokens(PARAMS, int b, int m, int k) {
     if (K % STEP == 0 || k + 8 <= K) return as_uint4(src_get8(b, m, k));
     if (K % 8 == 0) return 0;
@@ -145,10 +132,8 @@ kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void decode(PARAM
     float sums[STRIPS][OCTETS][8] = {};
     Step next;
     if (PREFETCHES && (STEPS >= WARPS || warp < STEPS)) load_step(ARGS, &next, b, warp * STEP, n0, lane);
-    UNROLL for (int i = PREFETCHES; i < AHEAD + PREFETCHES && AHEAD; i++) prefetch_step(ARGS, b, (warp + i * WARPS) * STEP, n0, lane);
     NO_UNROLL for (int k0 = warp * STEP; k0 < K; k0 += WARPS * STEP) {
         if (!PREFETCHES) load_step(ARGS, &next, b, k0, n0, lane);
-        if (AHEAD) prefetch_step(ARGS, b, k0 + (AHEAD + PREFETCHES) * WARPS * STEP, n0, lane);
         const Step present = next;
         uint4 tokens[UNITS][OCTETS];
         UNROLL for (int u = 0; u < UNITS; u++)

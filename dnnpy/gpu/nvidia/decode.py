@@ -51,7 +51,6 @@ class MmaDecode(Kernel[GemmProblem]):
             WARPS=tile.warps,
             UNITS=tile.units,
             PREFETCHES=tile.prefetches,
-            AHEAD=tile.ahead,
             PIECE=packed.units_per_piece(problem, tile.units),
             FOLDS_ZERO=packed.folds_zero(problem),
         )
@@ -83,7 +82,9 @@ def _quad_macros(name: str, view: View | None, neutral: int) -> str:
             gets = (f"{name}_get({name}_offset(b, k, min(n + {r}, N - 1)))" for r in range(4))
             load, bits = f"(uint4)({', '.join(f'{cast}({get})' for get in gets)})", 32
         words = [f"(q).s{r * bits // 32} >> {r * bits % 32}" for r in range(4)]
-        word = f"((r) == 0 ? {words[0]} : (r) == 1 ? {words[1]} : (r) == 2 ? {words[2]} : {words[3]})"
+        word = (
+            f"((r) == 0 ? {words[0]} : (r) == 1 ? {words[1]} : (r) == 2 ? {words[2]} : {words[3]})"
+        )
         raw = f"as_float({word})" if view.dtype == DType.f32 else f"({name}_t){word}"
         value = f"decode_{view.dtype}({raw}{' & 15' * (bits == 4)})"
     return f"#define {name}_quad(b, k, n) {load}\n#define {name}_of_quad(q, r) {value}"

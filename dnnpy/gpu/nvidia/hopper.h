@@ -35,15 +35,13 @@ INLINE void publish_barriers(void) {
     __asm__ volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async;" ::: "memory");
 }
 
-#if CLUSTER > 1
-INLINE void sync_cluster(void) {
-    __asm__ volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
-INLINE void barrier_arrive_in(uint address, uint member) {
-    __asm__ volatile("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
-                     "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}"
-                     :: "r"(address), "r"(member) : "memory");
-}
+// Told that it moves tf32, the copy engine rounds to nearest; wgmma alone would truncate.
+#if ELEMENT_BYTES == 4
+#define MAP_TYPE "11"
+#define MAP_UNIT 4
+#else
+#define MAP_TYPE "0"
+#define MAP_UNIT 1
 #endif
 
 #define MAP_FIELD(field, bits) SM90A "tensormap.replace.tile." field ".shared::cta.b1024.b" #bits " [%0], "
@@ -69,14 +67,14 @@ INLINE void make_tensor_map(global void* map, local uint* draft_words, global co
     if (get_local_id(0) % 32 == 0) {
         SET_MAP_LONG("global_address", "", tensor);
         SET_MAP_CONSTANT("rank", "3");
-        SET_MAP_AXIS(0, extents.x, box.x);
+        SET_MAP_AXIS(0, extents.x / MAP_UNIT, box.x / MAP_UNIT);
         SET_MAP_AXIS(1, extents.y, box.y);
         SET_MAP_AXIS(2, extents.z, box.z);
         SET_MAP_AXIS(3, INT_MAX, 1);
         SET_MAP_LONG("global_stride", "0, ", strides.x);
         SET_MAP_LONG("global_stride", "1, ", strides.y);
         SET_MAP_LONG("global_stride", "2, ", 16UL);
-        SET_MAP_CONSTANT("elemtype", "0");
+        SET_MAP_CONSTANT("elemtype", MAP_TYPE);
         SET_MAP_CONSTANT("interleave_layout", "0");
         SET_MAP_CONSTANT("swizzle_mode", "3");
         SET_MAP_CONSTANT("fill_mode", "0");
@@ -90,21 +88,11 @@ INLINE void make_tensor_map(global void* map, local uint* draft_words, global co
     sync_warp();
 }
 
-#define COPY_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 INLINE void copy_box(uint to, global const void* map, int4 at, uint arrival) {
-    __asm__ volatile(COPY_BOX " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                     :: "r"(to), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(arrival)
+    __asm__ volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                     :: "r"(to), "l"(map), "r"(at.x / MAP_UNIT), "r"(at.y), "r"(at.z), "r"(at.w), "r"(arrival)
                      : "memory");
-}
-// The same, into every work-group of the cluster.
-INLINE void share_box(uint to, global const void* map, int4 at, uint arrival) {
-#if CLUSTER > 1
-    __asm__ volatile(SM90A COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;\n"
-                     :: "r"(to), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(arrival),
-                        "h"((ushort)((1 << CLUSTER) - 1)) : "memory");
-#else
-    copy_box(to, map, at, arrival);
-#endif
 }
 
 // Describes a swizzled operand to wgmma: groups of 8 lines of 128 bytes are 1024 bytes apart. Where

@@ -85,14 +85,21 @@ def _operand_types(problem: GemmProblem, has_fp8: bool) -> tuple[DType, DType]:
         if problem.sums_integers:
             require(not any(is_grouped.values()), "integer operands have groups or zero points")
             require(problem.k <= _LONGEST_EXACT_K, f"K={problem.k} could overflow s32")
-            return (src if src in _BYTES else DType.s8), (weights if weights in _BYTES else DType.s8)
+            return (src if src in _BYTES else DType.s8), (
+                weights if weights in _BYTES else DType.s8
+            )
         if any(is_grouped.values()):
             # A power of two times these few bits is exact in bf16.
             grouped = [v for n, v in problem.views.items() if v.is_parameter and n[:3] != "dst"]
             require(all(v.dtype == DType.e8m0 for v in grouped), "grouped scales are not e8m0")
             return DType.bf16, DType.bf16
         # The fp8 tensor cores keep only about 14 bits of a sum.
-        if has_fp8 and src in _FP8 and weights in _FP8 and problem.accumulation in ("relaxed", "any"):
+        if (
+            has_fp8
+            and src in _FP8
+            and weights in _FP8
+            and problem.accumulation in ("relaxed", "any")
+        ):
             return src, weights
         return DType.f16, DType.f16
     raise Refusal(f"tensor cores do not multiply {src} by {weights}")
@@ -108,7 +115,10 @@ def _operand(problem: GemmProblem, name: str, dtype: DType, may_transpose: bool 
     if _is_grouped(problem, name):
         return attrs.evolve(operand, is_copied=True, is_dequantized=True)
     if view.dtype == dtype:
-        for along, across in ((operand.k_axis, -3 - operand.k_axis), (-3 - operand.k_axis, operand.k_axis)):
+        for along, across in (
+            (operand.k_axis, -3 - operand.k_axis),
+            (-3 - operand.k_axis, operand.k_axis),
+        ):
             has_lines = view.stride(across) or view.extents[across] == 1
             if has_lines and view.stride(along) == 1 and view.is_aligned(along, 128 // dtype.bits):
                 if along == operand.k_axis:
@@ -140,7 +150,9 @@ def declare_operands(source: Source[GemmProblem], problem: GemmProblem, operands
     )
 
 
-def _declare(source: Source[GemmProblem], problem: GemmProblem, letter: str, operand: Operand) -> None:
+def _declare(
+    source: Source[GemmProblem], problem: GemmProblem, letter: str, operand: Operand
+) -> None:
     name, view = operand.name, problem.views[operand.name]
     if operand.is_copied:
         size = operand.dtype.bits // 8
@@ -160,7 +172,7 @@ def _declare(source: Source[GemmProblem], problem: GemmProblem, letter: str, ope
             f"{letter}_POINTER": f"((global const uchar*){pointer})",
             f"{letter}_LINE_BYTES": f"((long)({line}))",
             f"{letter}_MATRIX_BYTES(b)": f"({matrix})",
-            f"{letter}_TRANSPOSED": operand.is_transposed,
+            f"{letter}_TRANSPOSED": f"{operand.is_transposed:d}",
         }
     )
 

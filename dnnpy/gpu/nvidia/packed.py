@@ -47,7 +47,11 @@ def preferred_layouts(problem: GemmProblem) -> dict[str, MemoryDesc]:
 def k_innermost(dims: tuple[int, ...], dtype: DType, k_axis: int) -> MemoryDesc:
     """A layout whose runs along K each start on a 16-byte boundary."""
     other_axis = -3 - k_axis
-    strides = list(MemoryDesc((*dims[:-2], dims[other_axis], round_up(dims[k_axis], 128 // dtype.bits)), dtype).strides)
+    strides = list(
+        MemoryDesc(
+            (*dims[:-2], dims[other_axis], round_up(dims[k_axis], 128 // dtype.bits)), dtype
+        ).strides
+    )
     if k_axis == -2:
         strides[-2:] = strides[-1], strides[-2]
     return MemoryDesc(dims, dtype, strides=strides)
@@ -89,6 +93,6 @@ def define_half(source: Source[GemmProblem], dtype: DType) -> None:
 
 
 def _tagged(view: View, pattern: str) -> MemoryDesc:
-    *batch, k, n = AXIS_LETTERS[: len(view.extents)]
+    *batch, k, n = list(AXIS_LETTERS[: len(view.extents)])
     tag = "".join(batch) + pattern.format(k=k, n=n, K=k.upper(), N=n.upper())
     return MemoryDesc(view.desc.dims, view.dtype, tag)

@@ -10,6 +10,7 @@
 
 #define RUNS_PER_CHUNK (CHUNK_M * CHUNK_N / 256)
 #define RUNS (CHUNKS * RUNS_PER_CHUNK)
+#define SPLITS_AT_ONCE (WARPS > 8 ? 1 : 4) // As the registers allow.
 
 // Where run `run` of this lane lies, from the warp's corner.
 INLINE int2 run_place(int run) {
@@ -60,15 +61,40 @@ INLINE void meet(global uint* counter, uint splits) {
     sync_warp();
 }
 
-// (m0, n0) is the corner of warp number `warp`, of WARPS that hold sums.
-INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work work, int warp, int m0, int n0) {
-    const int lane = get_local_id(0) % 32, slot = work.tile * WARPS + warp;
-    if (m0 >= M || n0 >= N) return;
-#if MAY_SPLIT
-    global sum_t4* parts = (global sum_t4*)partial_ptr + (long)slot * SPLITS * RUNS * 64 + lane;
-#endif
+// Finishes runs `first`, `first + step` and so on. It rotates them, to keep one copy of the epilogue.
+INLINE void finish_runs(PARAMS, sum_t8 runs[RUNS_PER_CHUNK], int b, int2 corner, int first, int step) {
+    NO_UNROLL for (int i = 0, run = first; i < RUNS_PER_CHUNK && run < RUNS; i++, run += step) {
+        finish_run(ARGS, runs[0], b, corner.x + run_place(run).x, corner.y + run_place(run).y);
+        UNROLL for (int j = 1; j < RUNS_PER_CHUNK; j++) runs[j - 1] = runs[j];
+    }
+}
+
+INLINE void add_up_splits(PARAMS, global const sum_t4* parts, Work work, int2 corner) {
+    NO_UNROLL for (int first = work.split; first < RUNS; first += RUNS_PER_CHUNK * SPLITS) {
+        sum_t8 totals[RUNS_PER_CHUNK] = {};
+        NO_UNROLL for (int split = 0; split < SPLITS; split += SPLITS_AT_ONCE) {
+            uint8 loaded[SPLITS_AT_ONCE][RUNS_PER_CHUNK];
+            UNROLL for (int s = 0; s < SPLITS_AT_ONCE; s++)
+                UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
+                    const int run = first + i * SPLITS;
+                    global const sum_t4* from = parts + ((split + s) * RUNS + run) * 64;
+                    const bool exists = split + s < SPLITS && run < RUNS;
+                    loaded[s][i] = (uint8)(load_coherent(from, exists), load_coherent(from + 32, exists));
+                }
+            UNROLL for (int s = 0; s < SPLITS_AT_ONCE; s++)
+                UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) totals[i] += as_sum_t8(loaded[s][i]);
+        }
+        finish_runs(ARGS, totals, work.b, corner, first, SPLITS);
+    }
+}
+
+// `corner` is the first element of warp number `warp`, of WARPS that hold sums.
+INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work work, int warp, int2 corner) {
+    if (corner.x >= M || corner.y >= N) return;
+    const int slot = work.slot * WARPS + warp;
+    global sum_t4* parts = (global sum_t4*)partial_ptr + slot * SPLITS * RUNS * 64 + get_local_id(0) % 32;
     NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        const int top = m0 + chunk * CHUNK_STEP_M, left = n0 + chunk * CHUNK_STEP_N;
+        const int top = corner.x + chunk * CHUNK_STEP_M, left = corner.y + chunk * CHUNK_STEP_N;
         if (top >= M || left >= N) break;
         sync_warp();
         // The loop stays rolled, to keep one copy of the epilogue, but registers take only constant
@@ -83,17 +109,13 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
             runs[i].lo = *(local sum_t4*)(staging + chunk_offset(at.x, at.y));
             runs[i].hi = *(local sum_t4*)(staging + chunk_offset(at.x, at.y + 4));
         }
-#if MAY_SPLIT
-        if (SPLITS > 1) {
+        if (work.splits > 1) {
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
                 global sum_t4* to = parts + (work.split * RUNS + chunk * RUNS_PER_CHUNK + i) * 64;
                 to[0] = runs[i].lo;
                 to[32] = runs[i].hi;
             }
-            continue;
-        }
-#endif
-        if (top + CHUNK_M <= M && left + CHUNK_N <= N) {
+        } else if (top + CHUNK_M <= M && left + CHUNK_N <= N) {
             // All loads of post-op operands come before any store, so that they overlap.
             dst_t8 results[RUNS_PER_CHUNK];
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
@@ -101,24 +123,11 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
                 dst_put8(work.b, top + run_place(i).x, left + run_place(i).y, results[i]);
         } else {
-            NO_UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
-                finish_run(ARGS, runs[0], work.b, top + run_place(i).x, left + run_place(i).y);
-                UNROLL for (int j = 1; j < RUNS_PER_CHUNK; j++) runs[j - 1] = runs[j];
-            }
+            finish_runs(ARGS, runs, work.b, corner, chunk * RUNS_PER_CHUNK, 1);
         }
     }
-#if MAY_SPLIT
-    if (SPLITS == 1) return;
-    meet(tickets_ptr + slot, SPLITS);
-    NO_UNROLL for (int run = work.split; run < RUNS; run += SPLITS) {
-        const int2 at = (int2)(m0, n0) + run_place(run);
-        if (at.x >= M || at.y >= N) continue;
-        sum_t8 total = 0;
-        _Pragma("unroll 4") for (int split = 0; split < SPLITS; split++) {
-            global const sum_t4* from = parts + (split * RUNS + run) * 64;
-            total += (sum_t8)(as_sum_t4(load_coherent(from)), as_sum_t4(load_coherent(from + 32)));
-        }
-        finish_run(ARGS, total, work.b, at.x, at.y);
+    if (work.splits > 1) {
+        meet(tickets_ptr + slot, SPLITS);
+        add_up_splits(ARGS, parts, work, corner);
     }
-#endif
 }

@@ -8,7 +8,7 @@ from ..problem import GemmProblem
 from ..source import Source
 from . import packed
 from .operands import Operands, declare_operands
-from .tiles import Tile
+from .tiles import Schedule, Tile
 
 _FEW_ROWS = 8
 
@@ -26,33 +26,19 @@ def declare_tiles(
 ) -> Callable[[GemmProblem], int]:
     """Returns how many pieces of work a call has. `resident` work-groups can run at once."""
 
-    def tile_count(p: GemmProblem) -> int:
-        return tile.count(p.batch, p.m, p.n)
-
-    def splits(p: GemmProblem) -> int:
-        return tile.splits(tile_count(p), p.k * operands.element_bytes, resident)
-
-    def partial_sums(p: GemmProblem) -> int:
-        return tile_count(p) * splits(p) * tile.m * tile.n if splits(p) > 1 else 0
+    def schedule(p: GemmProblem) -> Schedule:
+        return tile.schedule(p.batch, p.m, p.n, p.k * operands.element_bytes, resident)
 
     declare_operands(source, problem, operands)
     tile_k = tile.k_bytes // operands.element_bytes
-    source.define(
-        TILE_M=tile.m,
-        TILE_N=tile.n,
-        TILE_K=tile_k,
-        CLUSTER=tile.cluster,
-        MAY_SPLIT=tile.max_splits > 1,
-    )
+    source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k, EXPERIMENT=tile.experiment)
     if operands.is_packed:
         source.define(PIECE=packed.units_per_piece(problem, tile_k // packed.UNIT))
-    if tile.max_splits > 1:
-        source.value("SPLITS", splits, per_call=True)
-        source.scratch("partial", DType.f32, partial_sums)
-        source.tickets()
-    else:
-        source.define(SPLITS=1)
-    return lambda p: tile_count(p) * splits(p)
+    source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
+    source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
+    source.scratch("partial", DType.f32, lambda p: schedule(p).split_pieces * tile.m * tile.n)
+    source.tickets()
+    return lambda p: schedule(p).whole_tiles + schedule(p).split_pieces
 
 
 def stage_bytes(problem: GemmProblem, operands: Operands, tile: Tile) -> int:

@@ -29,6 +29,13 @@
 #include "gpu/nvidia/tile_output.h"
 
 #define STAGE_BYTES (A_BYTES + B_BYTES + FACTOR_BYTES)
+#if GROUPS == 2
+#define SUM_REGISTERS 224
+#elif GROUPS == 3
+#define SUM_REGISTERS 152
+#else
+#define SUM_REGISTERS 104
+#endif
 #define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
 
 // A place in the ring. Barriers follow the stages and the staging area.
@@ -46,13 +53,8 @@ INLINE void advance(Ring* ring) {
     }
 }
 
-INLINE void release(uint empty) {
-    const uint lane = get_local_id(0) % 32;
-#if CLUSTER > 1
-    if (lane < CLUSTER) barrier_arrive_in(empty, lane);
-#else
-    if (lane == 0) barrier_arrive(empty);
-#endif
+INLINE void signal(uint address) {
+    if (get_local_id(0) % 32 == 0) barrier_arrive(address);
 }
 
 #define FOR_EACH_WORK(index) \
@@ -65,7 +67,6 @@ INLINE void make_dense_map(global void* map, local uint* draft, global const voi
 }
 
 INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
-    const int member = get_group_id(0) % CLUSTER;
     FOR_EACH_WORK(index) {
         const Work work = find_work(ARGS, index);
         const int a_matrix = A_MATRIX_BYTES(work.b) / 16, b_matrix = B_MATRIX_BYTES(work.b) / 16;
@@ -74,19 +75,13 @@ INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
             const int k = step * TILE_K;
             barrier_wait(empty_barrier(ring), ring.lap ^ 1);
             barrier_arrive_expecting(full, A_BYTES + B_BYTES);
-            // The members of a cluster each fetch a share of the weights for all.
 #if PACKED
-            const int strip = member * (TILE_N / 32 / CLUSTER);
-            share_box(b + strip * STRIP_BYTES, maps + 128,
-                      (int4)(0, step * (STRIP_BYTES / 128), work.n / 32 + strip, b_matrix), full);
+            copy_box(b, maps + 128, (int4)(0, step * (STRIP_BYTES / 128), work.n / 32, b_matrix), full);
 #elif B_TRANSPOSED
-            UNROLL for (int i = 0; i < TILE_N / CLUSTER; i += 64) {
-                const int n = member * (TILE_N / CLUSTER) + i;
-                share_box(b + n * 128, maps + 128, (int4)((work.n + n) * 2, k, 0, b_matrix), full);
-            }
+            UNROLL for (int n = 0; n < TILE_N; n += 64)
+                copy_box(b + n * 128, maps + 128, (int4)((work.n + n) * 2, k, 0, b_matrix), full);
 #else
-            const int n = member * (TILE_N / CLUSTER);
-            share_box(b + n * 128, maps + 128, (int4)(step * 128, work.n + n, 0, b_matrix), full);
+            copy_box(b, maps + 128, (int4)(step * 128, work.n, 0, b_matrix), full);
 #endif
 #if A_TRANSPOSED
             UNROLL for (int m = 0; m < TILE_M; m += 64)
@@ -111,12 +106,12 @@ INLINE void prepare_factors(PARAMS, Ring ring, local uchar* stages, int turn) {
             local uchar* factors = stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES;
             NO_UNROLL for (int i = lane; i < CEIL_DIV(PIECES * TILE_N, 256) * 32; i += 32) {
                 const int piece = i / (TILE_N / 8), column = i % (TILE_N / 8) * 8;
-                const uint16 words = find_factors(ARGS, work.b, step * TILE_K + piece * PIECE * 32, work.n + column);
+                const uint16 words = EXPERIMENT & 1 ? (uint16)0x2c002c00 : find_factors(ARGS, work.b, step * TILE_K + piece * PIECE * 32, work.n + column);
                 barrier_wait(empty_barrier(ring), ring.lap ^ 1);
                 if (piece < PIECES) store_factors(factors, piece, column, words);
             }
             sync_warp();
-            if (lane == 0) barrier_arrive(full_barrier(ring));
+            signal(full_barrier(ring));
         }
     }
 }
@@ -131,7 +126,7 @@ INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp
             factors = load_factors(stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES, u / PIECE, warp);
         uint4 weights[4];
         UNROLL for (int i = 0; i < 4; i++) {
-            weights[i] = dequantize(words[u], factors, i % 2, i / 2);
+            weights[i] = EXPERIMENT & 4 ? words[u].lo & 0x3fff3fff : dequantize(words[u], factors, i % 2, i / 2);
             __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
         }
         wgmma_fence();
@@ -139,7 +134,7 @@ INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp
             wgmma(sums + i % 2 * TILE_M / 2, weights[i], tokens + (u / 2 * TILE_M * 128 + u % 2 * 64 + i / 2 * 32) / 16);
         wgmma_commit();
         wgmma_wait(1);
-        if (u == 0 && previous) release(previous);
+        if (u == 0 && previous) signal(previous);
     }
 }
 #else
@@ -151,7 +146,7 @@ INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp
         wgmma(sums, a + i * (A_TRANSPOSED ? 2048 : 32) / 16, b + i * (B_TRANSPOSED ? 2048 : 32) / 16);
     wgmma_commit();
     wgmma_wait(1);
-    if (previous) release(previous);
+    if (previous) signal(previous);
 }
 #endif
 
@@ -171,9 +166,9 @@ INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* stages, int warp) {
         } while (++step < work.end_step);
         wgmma_wait(0);
         pin(sums, SUM_COUNT);
-        release(previous);
-        finish_tile(ARGS, sums, stages + STAGES * STAGE_BYTES + warp * 4096, work, warp,
-                    work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? 32 * warp : 0));
+        signal(previous);
+        if (!(EXPERIMENT & 2) || sums[0] == 1234567) finish_tile(ARGS, sums, stages + STAGES * STAGE_BYTES + warp * 4096, work, warp,
+                    (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? 32 * warp : 0)));
     }
 }
 
@@ -190,35 +185,40 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
 #if PACKED
         const uint lines = CEIL_DIV(K, 32) * BLOCKS * 4;
         make_tensor_map(maps + 128, draft, weights_ptr, (uint3)(128, lines, CEIL_DIV(N, 32)),
-                        (ulong2)(128, 128L * lines), (uint3)(128, STRIP_BYTES / 128, TILE_N / 32 / CLUSTER));
+                        (ulong2)(128, 128L * lines), (uint3)(128, STRIP_BYTES / 128, TILE_N / 32));
 #else
-        make_dense_map(maps + 128, draft, B_POINTER, B_TRANSPOSED, N, K, B_LINE_BYTES, TILE_N / CLUSTER);
+        make_dense_map(maps + 128, draft, B_POINTER, B_TRANSPOSED, N, K, B_LINE_BYTES, TILE_N);
 #endif
     } else if (warp == 2 && get_local_id(0) % 32 < STAGES) {
         const Ring mine = {ring.start, get_local_id(0) % 32, 0};
         barrier_init(full_barrier(mine), FACTOR_BYTES ? 2 : 1);
-        barrier_init(empty_barrier(mine), WARPS * CLUSTER);
+        barrier_init(empty_barrier(mine), WARPS);
         publish_barriers();
     }
-#if CLUSTER > 1
-    sync_cluster();
-#else
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+#if PACKED && EXPERIMENT & 8
+    if (warp >= 4) {
+        const Work work = find_work(ARGS, get_group_id(0));
+        const int k = work.first_step * TILE_K + get_local_id(0) % 32 * 8 / BLOCKS, n = work.n + 32 * (warp - 4);
+        if (k < K && n < N)
+            prefetch_l2((global const uchar*)weights_ptr + B_MATRIX_BYTES(work.b) + ((long)(n / 32) * CEIL_DIV(K, 32) * 32 + k) * 16 * BLOCKS);
+        if (k < K && n < N && HAS_weights_scales) prefetch_l2(weights_scales_ptr + weights_scales_offset(work.b, k, n));
+        if (k < K && n < N && HAS_weights_scales) prefetch_l2(weights_zero_points_ptr + weights_zero_points_offset(work.b, k, n) / 2);
+    }
 #endif
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 
     if (warp < 4) {
-        if (GROUPS == 2) release_registers(56);
+#if GROUPS > 1
+        release_registers(56);
+#endif
         if (get_local_id(0) == 0) copy_operands(ARGS, ring, maps);
 #if PACKED
         if (HAS_FACTORS && warp > 0) prepare_factors(ARGS, ring, stages, warp - 1);
 #endif
     } else {
-        if (GROUPS == 2) claim_registers(224);
+#if GROUPS > 1
+        claim_registers(SUM_REGISTERS);
+#endif
         multiply_tiles(ARGS, ring, stages, warp - 4);
     }
-#if CLUSTER > 1
-    // No member may leave while another can still signal its barriers.
-    sync_warp();
-    sync_cluster();
-#endif
 }

@@ -34,11 +34,13 @@ class Wgmma(Kernel[GemmProblem]):
         operands = choose_operands(problem, facts, has_fp8=True)
         tile = tiles.wgmma_tile(problem, facts, operands.is_packed)
         groups = tile.n // 128 if operands.is_packed else tile.m // 64
-        resident = facts.compute_units // tile.cluster * tile.cluster
+        resident = facts.compute_units
         source = Source(problem, facts)
         work_count = declare_tiles(source, problem, operands, tile, resident)
         stage = stage_bytes(problem, operands, tile)
-        source.define(GROUPS=groups, STAGES=min(_MAX_STAGES, (_SHARED_BYTES - groups * 16384) // stage))
+        source.define(
+            GROUPS=groups, STAGES=min(_MAX_STAGES, (_SHARED_BYTES - groups * 16384) // stage)
+        )
         source.scratch("maps", DType.u8, lambda _: 256 * resident + 128)
         source.code(_wgmma_macro(problem, operands, tile))
 
@@ -46,12 +48,11 @@ class Wgmma(Kernel[GemmProblem]):
             threads = 128 * (groups + 1)
             return (min(work_count(p), resident) * threads,), (threads,)
 
-        cluster = f".explicitcluster\n.reqnctapercluster {tile.cluster}, 1, 1\n" * (tile.cluster > 1)
         edits = (
             (b".target sm_90", b".target sm_90a"),
             (b"//sm90a ", b""),
             # setmaxnreg needs to know how many registers the kernel starts with.
-            (b".reqntid", f".minnctapersm 1\n{cluster}.reqntid".encode()),
+            (b".reqntid", b".minnctapersm 1\n.reqntid"),
         )
         gemm = source.launch("gpu/nvidia/wgmma.cl", "wgmma_gemm", grid, binary_edits=edits)
         return [*copy_launches(problem, facts, operands), gemm]
