@@ -1,14 +1,15 @@
 """Checks of the arrays and settings that come from a file."""
 
+import contextlib
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._dtypes import DType
-from .._errors import InvalidArguments
+from .._errors import Error, InvalidArguments, Unimplemented
 
 Array = NDArray[Any]
 FLOATS = tuple(DType(name).numpy for name in ("f32", "f16", "bf16", "f64"))
@@ -54,3 +55,30 @@ def group_length(group_size: Any, features: int) -> int:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def supported(name: str, value: Any, choices: Collection[str]) -> str:
+    """`value` in the spelling that `choices` have."""
+    for choice in choices:
+        if isinstance(value, str) and value.strip().lower() == choice.lower():
+            return choice
+    raise Unimplemented(f"{name}={value!r} is not supported, only {', '.join(choices)}")
+
+
+def mapping(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidArguments(f"{name}={value!r} must map names to values")
+    return value
+
+
+@contextlib.contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Surrounds calls of a file library, which meets damage with exceptions of every kind."""
+    try:
+        yield
+    except Error:
+        raise
+    except ModuleNotFoundError as error:
+        raise Unimplemented(f"to read {what}, run: pip install {error.name}") from error
+    except Exception as error:
+        raise InvalidArguments(f"cannot read {what}: {error}") from error
