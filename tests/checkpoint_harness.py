@@ -1,6 +1,10 @@
 """Runs imported weights on the device, and judges them by float64 numpy."""
 
+import json
+
 import numpy as np
+import pytest
+from safetensors.numpy import save_file
 
 import dnnpy as dnn
 
@@ -28,3 +32,89 @@ def check_on_device(stream, layer, weights, bias=0):
     weights = weights.astype(np.float64)
     bound = (abs(x) @ abs(weights).T + abs(bias)) * 2.0**-19
     assert (abs(run(stream, layer, x) - (x @ weights.T + bias)) <= bound).all()
+
+
+def pack(fields, bits=4, word=np.int32):
+    """Packs the last axis into words by arithmetic, lowest field first, padding with zeros."""
+    per_word = np.dtype(word).itemsize * 8 // bits
+    fields = np.asarray(fields, np.int64)
+    fields = np.pad(fields, [(0, 0)] * (fields.ndim - 1) + [(0, -fields.shape[-1] % per_word)])
+    grouped = fields.reshape(*fields.shape[:-1], -1, per_word)
+    return (grouped * 2 ** (bits * np.arange(per_word))).sum(axis=-1).astype(word)
+
+
+def random_gptq(rng, g_idx, outputs=16, bits=4, version="gptq", sym=False, groups=None):
+    """The tensors of a GPTQ layer, and its weights [OC, IC]."""
+    g_idx = np.asarray(g_idx, np.int32)
+    shape = (groups or g_idx.max() + 1, outputs)
+    codes = rng.integers(0, 2**bits, (len(g_idx), outputs))
+    lowest = int(version == "gptq")
+    zeros = np.full(shape, 2 ** (bits - 1)) if sym else rng.integers(lowest, 2**bits, shape)
+    scales = rng.uniform(0.01, 0.1, shape).astype(np.float16)
+    tensors = {
+        "qweight": np.ascontiguousarray(pack(codes.T, bits).T),
+        "qzeros": pack(zeros - lowest, bits),
+        "scales": scales,
+        "g_idx": g_idx,
+    }
+    return tensors, (scales[g_idx].astype(np.float64) * (codes - zeros[g_idx])).T
+
+
+def random_awq(rng, features=64, outputs=24):
+    words = (
+        rng.integers(-(2**31), 2**31, (n, outputs // 8), np.int32)
+        for n in (features, features // 32)
+    )
+    scales = rng.uniform(0.01, 0.1, (features // 32, outputs)).astype(np.float16)
+    return dict(zip(("qweight", "qzeros", "scales"), (*words, scales), strict=True))
+
+
+def save_folder(folder, layers, config):
+    """Writes a model's folder, from {layer: {part: array}} and a quantization_config."""
+    tensors = {f"{name}.{part}": a for name, parts in layers.items() for part, a in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    return folder
+
+
+def save_gguf(path, tensors, **settings):
+    """`tensors` maps names to floats, or to (bytes, type name)."""
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(path, "llama", **settings)
+    writer.add_array("numbers", [1, 2, 3])
+    for name, value in tensors.items():
+        data, kind = value if isinstance(value, tuple) else (value, None)
+        writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def random_nbits(rng, bits=4, zeros="packed", K=40, N=5, block_size=16):
+    """The constant inputs of a MatMulNBits node, and its attributes."""
+    blocks = -(-K // block_size)
+    tensors = {
+        "B": rng.integers(0, 256, (N, blocks, block_size * bits // 8), np.uint8),
+        "scales": rng.uniform(-0.1, 0.1, (N, blocks)).astype(np.float16).astype(np.float32),
+    }
+    if zeros == "packed":
+        tensors["zero_points"] = pack(rng.integers(0, 2**bits, (N, blocks)), bits, np.uint8)
+    elif zeros == "float":
+        tensors["zero_points"] = (rng.integers(0, 60, (N, blocks)) / 4).astype(np.float32)
+    return tensors, {"K": K, "N": N, "block_size": block_size, "bits": bits}
+
+
+def save_onnx(path, tensors, attributes, **settings):
+    onnx = pytest.importorskip("onnx")
+    make = onnx.helper
+    slots = ("B", "scales", "zero_points", "g_idx", "bias")
+    inputs = ["x", *(name if name in tensors else "" for name in slots)]
+    node = make.make_node("MatMulNBits", inputs, ["y"], "up", domain="com.microsoft", **attributes)
+    x, y = ([make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy")
+    constants = [onnx.numpy_helper.from_array(array, name) for name, array in tensors.items()]
+    opsets = [make.make_opsetid("", 21), make.make_opsetid("com.microsoft", 1)]
+    graph = make.make_graph([node], "graph", x, y, constants)
+    onnx.save(make.make_model(graph, opset_imports=opsets, ir_version=10), path, **settings)
+    return path

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error, InvalidArguments
+from .. import Error, InvalidArguments
 from ._checks import Array, mapping, reading
 from ._gguf import GgufFile
 from ._onnx import OnnxFile

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._dtypes import DType
-from .._errors import Error, InvalidArguments, Unimplemented
+from .. import DType, Error, InvalidArguments, Unimplemented
 
 Array = NDArray[Any]
 FLOATS = tuple(DType(name).numpy for name in ("f32", "f16", "bf16", "f64"))

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import DType
-from .._errors import InvalidArguments, Unimplemented
+from .. import DType, InvalidArguments, Unimplemented
 from ._checks import Array, ceil_div, count, tensor
 from ._weights import QuantizedWeights
 
@@ -88,7 +87,8 @@ def _contiguous_groups(g_idx: Array, group_size: int) -> tuple[int, Array, Array
     runs = [ceil_div(int(size), _FAST_GROUP) for size in sizes]
     owner = np.repeat(np.arange(len(used)), runs).repeat(_FAST_GROUP)
     place = np.concatenate([np.arange(run * _FAST_GROUP) for run in runs])
-    order = by_group[starts[owner] + np.minimum(place, sizes[owner] - 1)]
+    # Fillers borrow the inputs that follow. One input repeated would pile up rounding errors.
+    order = by_group.take(starts[owner] + place, mode="wrap")
     return _FAST_GROUP, used.repeat(runs), order, place >= sizes[owner]
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import DType
-from .._errors import InvalidArguments, Unimplemented
+from .. import DType, InvalidArguments, Unimplemented
 from ._checks import Array, finite, reading, supported, tensor
 from ._tensor_file import TensorFile
 from ._weights import QuantizedWeights

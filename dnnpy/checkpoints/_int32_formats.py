@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from .._errors import InvalidArguments
+from .. import InvalidArguments
 from ._checks import FLOATS, Array, ceil_div, count, group_length, supported, tensor
 from ._codes import field_width, from_codes, unpack
 from ._weights import QuantizedWeights

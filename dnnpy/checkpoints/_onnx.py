@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InvalidArguments, Unimplemented
+from .. import InvalidArguments, Unimplemented
 from ._checks import FLOATS, Array, ceil_div, count, reading, tensor
 from ._codes import field_width, from_codes, unpack
 from ._tensor_file import TensorFile, require_name

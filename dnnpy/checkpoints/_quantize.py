@@ -5,9 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._dtypes import DType
-from .._errors import InvalidArguments
-from .._memory_desc import MemoryDesc
+from .. import DType, InvalidArguments, MemoryDesc
 from ._checks import FLOATS, Array, ceil_div, finite, group_length, tensor
 from ._weights import QuantizedWeights
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._errors import InvalidArguments, Unimplemented
+from .. import InvalidArguments, Unimplemented
 from ._checks import Array, mapping, reading, supported
 from ._int32_formats import from_awq, from_compressed_tensors, from_gptq
 from ._tensor_file import TensorFile, require_name

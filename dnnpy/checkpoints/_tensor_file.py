@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Collection
 from typing import Any
 
-from .._errors import InvalidArguments
+from .. import InvalidArguments
 from ._checks import Array, reading
 from ._weights import QuantizedWeights
 

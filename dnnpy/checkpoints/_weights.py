@@ -5,15 +5,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from .._dtypes import DType
-from .._engine import Stream
-from .._errors import InvalidArguments
-from .._memory import Memory
-from .._memory_desc import MemoryDesc
-from ..attrs.attr import Attr
-from ..attrs.quant import Quant
-from ..primitives.descriptor import Descriptor
-from ..primitives.reorder import reorder
+from .. import Attr, Descriptor, DType, InvalidArguments, Memory, MemoryDesc, Quant, Stream, reorder
 from ._checks import FLOATS, Array, ceil_div, finite, group_length, tensor
 
 _INTEGERS = tuple(DType(name).numpy for name in ("u4", "s4", "u8", "s8"))
