@@ -30,7 +30,12 @@ def check_on_device(stream, layer, weights, bias=0):
     """`weights` are the expected floats, [OC, IC]."""
     x = np.random.default_rng(1).standard_normal((3, weights.shape[1])).astype(np.float32)
     weights = weights.astype(np.float64)
-    bound = (abs(x) @ abs(weights).T + abs(bias)) * 2.0**-19
+    # Kernels sum x * code and x * zero point apart, so a weight of 0 has rounding error too.
+    order = slice(None) if layer.input_order is None else layer.input_order
+    zeros = 8 if layer.zero_points is None else abs(layer.zero_points.astype(np.float64))
+    offsets = abs(layer.scales.astype(np.float64)) * zeros
+    offsets = offsets.repeat(layer.group_size, axis=1)[:, : layer.desc.dims[1]]
+    bound = (abs(x[:, order]) @ (abs(weights[:, order]) + offsets).T + abs(bias)) * 2.0**-21
     assert (abs(run(stream, layer, x) - (x @ weights.T + bias)) <= bound).all()
 
 
