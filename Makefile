@@ -1,0 +1,28 @@
+# Each target creates .venv and installs what it needs.
+PYTHON ?= python3
+# The OpenCL runtime for the CPU: `cpu` is Intel's (x86-64, AMD too), `pocl` the open one.
+RUNTIME ?= cpu
+PROMPT ?= The three primary colours are
+BIN := .venv/bin
+
+.PHONY: demo test lint
+.PRECIOUS: .venv/has-%
+
+demo: .venv/has-$(RUNTIME) .venv/has-demo
+	$(BIN)/python examples/int4_layer.py
+
+test: .venv/has-$(RUNTIME) .venv/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(TESTS)
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
