@@ -1,0 +1,184 @@
+"""Each driver's reading of a case: its main tensors, or the rule that the case breaks."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import attrs
+
+from . import algorithms
+from .attributes import check_eltwise, make_tensor, masked, with_attributes
+from .formats import FORMATS
+from .problem import Dims, Problem, Tensor, out_of_scope, require
+from .script import Case
+
+T = TypeVar("T")
+
+
+def problem_of(case: Case) -> Problem:
+    """Raises Skip for a case that is invalid or out of scope."""
+    if case.driver not in _DRIVERS:
+        raise out_of_scope(f"the primitive {case.driver.removeprefix('other:')}")
+    problem = with_attributes(_DRIVERS[case.driver](case), case)
+    for name, tensor in problem.tensors.items():
+        if tensor.dtype == "e8m0" and not name.endswith("_scales"):
+            require(problem.kind == "reorder" and problem.plain, "e8m0 is for scales")
+        if name in problem.outputs and tensor.strides and tensor.size:
+            steps = zip(tensor.dims, tensor.strides, strict=True)
+            require(all(stride or dim == 1 for dim, stride in steps), "an output has a stride of 0")
+    return problem
+
+
+def _each(values: Sequence[T], count: int) -> Sequence[T]:
+    require(len(values) in (1, count), "the types or tags are neither one nor one per tensor")
+    return list(values) * (count // len(values))
+
+
+def _laid_out(
+    case: Case, option: str, dims: Dims, dtype: str, strides: Dims | None, runtime_mask: int = 0
+) -> Tensor:
+    require(not (strides and case.choices[option].text), "a tensor has both a tag and strides")
+    tensor = make_tensor(dims, dtype, case[option], strides)
+    runtime_mask &= (1 << len(dims)) - 1
+    if runtime_mask:
+        require(tensor.tag != "any", "runtime dims with the tag any")
+    return attrs.evolve(tensor, runtime_mask=runtime_mask)
+
+
+def _broadcast(left: Dims, right: Dims) -> Dims:
+    pairs = list(zip(left, right, strict=True))
+    require(all(a == b or 1 in (a, b) for a, b in pairs), "the dims do not broadcast")
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def _matmul(case: Case) -> Problem:
+    if case["--encoding"].strip(":") or case["--grouped"]:
+        raise out_of_scope("sparse or ragged memory")
+    src, weights, *stated = case.shapes
+    require(len(src) == len(weights) >= 2, "src and weights need one rank, of at least 2")
+    require(src[-1] == weights[-2], "K differs between src and weights")
+    dst = (*_broadcast(src[:-2], weights[:-2]), src[-2], weights[-1])
+    require(stated in ([], [dst]), "the dims given for dst are not the product's")
+
+    rows, columns = 1 << len(src) - 2, 1 << len(src) - 1
+    left, right = (*case["--runtime_dims_masks"], 0)[:2]
+    agree = bool(left & columns) == bool(right & rows) and not (left ^ right) & rows - 1
+    require(agree, "the runtime masks of src and weights disagree")
+    masks = (left, right, left & columns - 1 | right & columns)
+
+    options = {"src": "--stag", "weights": "--wtag", "dst": "--dtag"}
+    described = zip(
+        (src, weights, dst), _each(case["--dt"], 3), case["--strides"], masks, strict=True
+    )
+    tensors = {
+        name: _laid_out(case, option, *details)
+        for (name, option), details in zip(options.items(), described, strict=True)
+    }
+    if case["--bia-dt"]:
+        bias = make_tensor(masked(dst, case["--bia_mask"]), case["--bia-dt"], "abx")
+        tensors["bias"] = attrs.evolve(bias, runtime_mask=masks[2] & case["--bia_mask"])
+    return Problem("matmul", tensors)
+
+
+def _ip(case: Case) -> Problem:
+    src, weights = case.shapes
+    src = (case["--mb"] or src[0], *src[1:])
+    direction = case["--dir"]
+    kind, names = {
+        "bwd_d": ("fc_backward_data", ("diff_src", "weights", "diff_dst")),
+        "bwd_w": ("fc_backward_weights", ("src", "diff_weights", "diff_dst", "diff_bias")),
+    }.get(direction[:5], ("fc", ("src", "weights", "dst", "bias")))
+    described = zip(
+        (src, weights, (src[0], weights[0])),
+        _each(case["--dt"], 3),
+        (case["--stag"], case["--wtag"], case["--dtag"]),
+        strict=True,
+    )
+    tensors = [make_tensor(*details) for details in described]
+    if bias_type := case["--bia-dt"] or ("f32" if direction.endswith("b") else None):
+        tensors.append(make_tensor(weights[:1], bias_type, "a"))
+    result = next((name for name in names if name.startswith("diff_")), "dst")
+    return Problem(kind, dict(zip(names, tensors, strict=False)), result)
+
+
+def _reorder(case: Case) -> Problem:
+    if case["--oflag"]:
+        raise out_of_scope("compensation flags")
+    if case["--cross-engine"] != "none":
+        raise out_of_scope("a reorder between engines")
+    types = _each(case["--dt"] or (case["--sdt"], case["--ddt"]), 2)
+    described = zip(("src", "dst"), ("--stag", "--dtag"), types, case["--strides"], strict=True)
+    tensors = {
+        name: _laid_out(case, option, case.shapes[0], dtype, strides, case["--runtime-dim-mask"])
+        for name, option, dtype, strides in described
+    }
+    require(all(tensor.tag != "any" for tensor in tensors.values()), "a reorder with the tag any")
+    return Problem("reorder", tensors)
+
+
+def _concat(case: Case) -> Problem:
+    shapes, axis = case.shapes, case["--axis"]
+    require(all(axis < len(dims) for dims in shapes), "the axis is beyond the rank")
+    others = {dims[:axis] + dims[axis + 1 :] for dims in shapes}
+    require(len(others) == 1, "the sources differ off the axis")
+    types, tags = _each(case["--sdt"], len(shapes)), _each(case["--stag"], len(shapes))
+    require("any" not in tags, "a source with the tag any")
+    tensors = {
+        f"src_{index}": make_tensor(*details)
+        for index, details in enumerate(zip(shapes, types, tags, strict=True))
+    }
+    dims = (*shapes[0][:axis], sum(dims[axis] for dims in shapes), *shapes[0][axis + 1 :])
+    implicit = case["--dtag"] == "undef"
+    require(not implicit or len(set(types)) == 1, "sources of several types, and no dst")
+    dtype, tag = (types[0], "any") if implicit else (case["--ddt"], case["--dtag"])
+    tensors["dst"] = make_tensor(dims, dtype, tag)
+    return Problem("concat", tensors, axis=axis, implicit_dst=implicit)
+
+
+def _binary(case: Case) -> Problem:
+    rank = max(map(len, case.shapes))
+    shapes = [dims + (1,) * (rank - len(dims)) for dims in case.shapes]
+    dims = _broadcast(*shapes[:2])
+    types, tags = _each(case["--sdt"][:2], 2), _each(case["--stag"][:2], 2)
+    *source_strides, dst_strides = case["--strides"]
+    tensors = {
+        f"src_{i}": make_tensor(shapes[i], types[i], tags[i], source_strides[i]) for i in range(2)
+    }
+    require(tensors["src_0"].tag != "any", "a first source with the tag any")
+    if case["--alg"] == "select":
+        cond = (*shapes, dims)[2]
+        require(_broadcast(cond, dims) == dims, "the dims do not broadcast")
+        tensors["cond"] = make_tensor(cond, "s8", (*case["--stag"][2:], tags[0])[0])
+    tensors["dst"] = _laid_out(case, "--dtag", dims, case["--ddt"], dst_strides)
+    if case["--inplace"]:
+        source, dst = tensors["src_0"], tensors["dst"]
+        alike = dst == source or dst == attrs.evolve(source, tag="any", strides=None)
+        require(alike, "in place, but dst differs from the first source")
+        tensors["dst"] = source
+    in_place = "src_0" if case["--inplace"] else None
+    return Problem("binary", tensors, alg=case["--alg"], in_place=in_place)
+
+
+def _eltwise(case: Case) -> Problem:
+    alg, alpha, beta = case["--alg"], case["--alpha"], case["--beta"]
+    check_eltwise(alg, alpha, beta)
+    tensor = make_tensor(case.shapes[0], case["--dt"], case["--tag"])
+    require(tensor.tag != "any", "a source with the tag any")
+    kind, names = "eltwise", ["src", "dst"]
+    if case["--dir"] == "bwd_d":
+        require(alg != "round" and not FORMATS[tensor.dtype].integer, "there is no derivative")
+        data = "dst" if alg.endswith(algorithms.TWIN_SUFFIX) else "src"
+        kind, names = "eltwise_backward", [data, "diff_dst", "diff_src"]
+    in_place = names[-2] if case["--inplace"] else None
+    return Problem(
+        kind, dict.fromkeys(names, tensor), names[-1], alg, alpha, beta, in_place=in_place
+    )
+
+
+_DRIVERS = {
+    "matmul": _matmul,
+    "ip": _ip,
+    "reorder": _reorder,
+    "concat": _concat,
+    "binary": _binary,
+    "eltwise": _eltwise,
+}

@@ -1,0 +1,163 @@
+"""Turns a line of dnnpy's or oneDNN's verbose log into the words of one case."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import syntax
+
+OTHER_PRIMITIVE = "<other primitive> "
+_PREFIX = r"\b(?:dnnpy|onednn|dnnl)_verbose,"
+_EVENT = re.compile(
+    rf"{_PREFIX}(?:v\d+,)?(?:[\d.e+]+,)?(?:primitive,)?"
+    r"(?:exec(?::external)?|create(?::\w*cache_\w+)?),(.*)",
+    re.IGNORECASE,
+)
+_DIRECTIONS = {
+    "forward_training": "FWD_D",
+    "forward_inference": "FWD_I",
+    "forward": "FWD_D",
+    "backward_data": "BWD_D",
+    "backward": "BWD_D",
+    "backward_weights": "BWD_W",
+}
+
+
+class _Desc(NamedTuple):
+    role: str
+    dtype: str
+    tag: str
+    strides: str
+    flags: str
+    sparse: bool
+
+
+def is_log(text: str) -> bool:
+    return any(
+        not line.lstrip().startswith("#") and re.search(_PREFIX, line, re.IGNORECASE)
+        for line in text.split("\n")
+    )
+
+
+def case_words(line: str) -> tuple[str, ...]:
+    """Nothing for a line that records no creation or execution by the caller."""
+    event = _EVENT.search(line.strip())
+    if not event:
+        return ()
+    parts = event[1].split(",")
+    if len(parts) < 9:
+        raise ValueError(f"a verbose line needs 9 fields from the engine on, not {len(parts)}")
+    _, kind, _, direction, desc_texts, attributes, auxiliary, shape = map(str.strip, parts[:8])
+    driver = "ip" if kind in ("inner_product", "fc") else kind
+    if driver not in ("matmul", "ip", "reorder", "concat", "binary", "eltwise"):
+        return (f"{OTHER_PRIMITIVE}{kind} {shape}",)
+    descs = [desc for desc in map(_desc, desc_texts.split()) if desc.dtype != "undef"]
+    extras = dict(item.partition(":")[::2] for item in auxiliary.split())
+    options = _layout_options(driver, descs, extras)
+    if driver in ("ip", "eltwise"):
+        options["dir"] = _DIRECTIONS.get(direction, direction)
+    if driver == "reorder" and "*" in shape:
+        options["runtime-dim-mask"] = extras.get("runtime-dim-mask", "")
+    words = [f"--{name}={value}" for name, value in options.items()]
+    words += map(_attribute, attributes.split())
+    # Creation with runtime dims names no real shape; the executions that follow do.
+    return () if "*" in shape else (f"--{driver}", *words, shape.split(" ")[0])
+
+
+def _desc(text: str) -> _Desc:
+    parts = text.split(":")
+    if len(parts) > 1 and not re.fullmatch(r"[a-z]+\d+(_e\dm\d)?|undef|e8m0", parts[1]):
+        parts[:1] = parts[0].rsplit("_", 1)  # before version 3.6: src_f32::blocked:ab::f0
+    if len(parts) < 6:
+        raise ValueError(f"{text!r} is not name:type:properties:kind:tag:strides:flags")
+    name, dtype, properties, kind, tag, *rest = parts
+    strides, *flags = ["", *rest] if rest[0].startswith("f") else rest
+    if "a" in properties or kind == "any":
+        tag, strides = "any", ""
+    elif strides and tag.islower() and "*" not in strides:
+        tag = ""
+    else:
+        strides = ""
+    role = name.removeprefix("diff_").split("_")[0].rstrip("0123456789")
+    return _Desc(role, dtype, tag, strides, ":".join(flags), kind == "sparse")
+
+
+def _layout_options(driver: str, descs: list[_Desc], extras: dict[str, str]) -> dict[str, str]:
+    def first(*roles: str) -> _Desc:
+        for desc in descs:
+            if desc.role in roles:
+                return desc
+        raise ValueError(f"the line describes no {roles[0]}")
+
+    def ordered(desc: _Desc) -> str:
+        return desc.tag or _order(desc.strides)
+
+    if driver == "eltwise":
+        data = first("src", "data", "dst")
+        numbers = {name: extras.get(name, "") for name in ("alg", "alpha", "beta")}
+        return {"dt": data.dtype, "tag": ordered(data), **numbers}
+    src, dst = first("src"), first("dst")
+    if driver in ("matmul", "ip"):
+        main = (src, first("wei"), dst)
+        options = {"dt": ":".join(desc.dtype for desc in main)}
+        tags = [desc.tag if driver == "matmul" else ordered(desc) for desc in main]
+        options.update(zip(("stag", "wtag", "dtag"), tags, strict=True))
+        for bias in (desc for desc in descs if desc.role == "bia"):
+            options["bia-dt"] = bias.dtype
+            if driver == "matmul":
+                options["bia_mask"] = bias.flags.partition("_mask")[2]
+        if driver == "matmul":
+            options["strides"] = ":".join(desc.strides for desc in main)
+            options["runtime_dims_masks"] = extras.get("runtime_dims_masks", "")
+            options["encoding"] = "sparse" * any(desc.sparse for desc in descs)
+        return options
+    if driver == "reorder":
+        options = {"sdt": src.dtype, "ddt": dst.dtype, "stag": src.tag, "dtag": dst.tag}
+        compensation = "" if dst.flags in ("", "f0") else dst.flags
+        return options | {"strides": f"{src.strides}:{dst.strides}", "oflag": compensation}
+    sources = [desc for desc in descs if desc.role in ("src", "cond")]
+    own = "axis" if driver == "concat" else "alg"
+    return {
+        "sdt": ":".join(desc.dtype for desc in sources),
+        "ddt": dst.dtype,
+        "stag": ":".join(map(ordered, sources)),
+        "dtag": ordered(dst),
+        own: extras.get(own, ""),
+    }
+
+
+def _order(strides: str) -> str:
+    """The dense tag with these strides' order, for the drivers that take no strides."""
+    steps = syntax.dims(strides) if strides else ()
+    return "".join(
+        chr(ord("a") + axis) for axis in sorted(range(len(steps)), key=lambda a: -steps[a])
+    )
+
+
+def _attribute(text: str) -> str:
+    name, _, value = text.partition(":")
+    if name in ("attr-scales", "attr-zero-points", "attr-precomputed-reductions"):
+        value = "+".join(map(_quant, value.split("+")))
+    elif name == "attr-post-ops":
+        value = "+".join(_post_ops(value))
+    elif name == "attr-dropout":  # the probability and the seed are not in the log
+        tag, _, use_offset, on_host = syntax.fields(value, 4)
+        value = f"0.5:1:{tag}:{use_offset}:{on_host}"
+    return f"--{name}={value}"
+
+
+def _quant(text: str) -> str:
+    arg, mask, *rest = syntax.fields(text, 6)
+    modes = ("host_scalar", "dynamic_mx", "dynamic_fp")
+    policy = next((field for field in rest if field in modes), mask)
+    kept = [field for field in rest if field and field not in (*modes, "static_sazp")]
+    return ":".join([arg, policy, *kept])
+
+
+def _post_ops(text: str) -> Iterator[str]:
+    for entry in text.split("+"):
+        if entry.startswith("binary_select:"):
+            _, dtype, mask, *rest = syntax.fields(entry, 7)
+            tag = rest.pop(0) if rest[0][:1].isalpha() else ""
+            entry = f"select:{dtype}.{mask}.{tag}:{next(filter(str.isdigit, rest), '')}"
+        yield entry

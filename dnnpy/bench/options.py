@@ -1,0 +1,149 @@
+"""Which options each driver takes, their defaults, and how their values are read."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import syntax
+from .syntax import one_of, several
+
+
+class Option(NamedTuple):
+    default: str
+    read: Callable[[str], Any]
+    alternatives: bool = True  # whether commas part the items of a product
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name for name in text.replace('"', "").split(",") if name)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def _strides(tensors: int) -> Option:
+    return Option("", lambda text: tuple(map(syntax.strides, syntax.fields(text, tensors))))
+
+
+def _direction(default: str, *names: str) -> Option:
+    return Option(default, one_of(names, "a direction"))
+
+
+def _positive(text: str) -> float:
+    if syntax.number(text) <= 0:
+        raise ValueError(f"{text!r} is not above 0")
+    return syntax.number(text)
+
+
+def _size(text: str) -> int:
+    return int(_positive(str(syntax.count(text))))
+
+
+FILTERS = {
+    "--match": Option("", _pattern, alternatives=False),
+    "--impl": Option("", _names, alternatives=False),
+    "--skip-impl": Option("", _names, alternatives=False),
+}
+_ACCUMULATIONS = ("strict", "relaxed", "any", "f32", "f16", "s32")
+_ATTRIBUTES = {
+    "--attr-scales": Option("", syntax.quants("f32")),
+    "--attr-zero-points": Option("", syntax.quants("s32")),
+    "--attr-precomputed-reductions": Option("", syntax.quants("s32")),
+    "--attr-post-ops": Option("", syntax.post_ops),
+    "--attr-fpmath": Option("strict", syntax.fpmath),
+    "--attr-acc-mode": Option("strict", one_of(_ACCUMULATIONS, "an accumulation mode")),
+    "--attr-rounding-mode": Option("", syntax.rounding),
+    "--attr-deterministic": Option("false", syntax.boolean),
+    "--attr-scratchpad": Option("library", one_of(("library", "user"), "a scratchpad mode")),
+    "--attr-dropout": Option("", syntax.dropout),
+}
+_TYPE = Option("f32", syntax.dtype)
+_ANY = Option("any", syntax.tag)
+_PLAIN = Option("abx", syntax.tag)
+_IN_PLACE = Option("false", syntax.boolean)
+_PRODUCT = {
+    "--dt": Option("f32", several(syntax.dtype, 1, 3)),
+    "--stag": _ANY,
+    "--wtag": _ANY,
+    "--dtag": _ANY,
+    "--bia-dt": Option("undef", syntax.optional_dtype),
+}
+_OWN = {
+    "matmul": {
+        **_PRODUCT,
+        "--strides": _strides(3),
+        "--bia_mask": Option("2", syntax.count),
+        "--runtime_dims_masks": Option("0", several(syntax.count, 1, 2)),
+        "--encoding": Option("", str),
+        "--grouped": Option("", str, alternatives=False),
+    },
+    "ip": {
+        **_PRODUCT,
+        "--dir": _direction("FWD_B", "fwd_b", "fwd_d", "fwd_i", "bwd_d", "bwd_w", "bwd_wb"),
+        "--mb": Option("0", syntax.count),
+    },
+    "reorder": {
+        "--sdt": _TYPE,
+        "--ddt": _TYPE,
+        "--dt": Option("", lambda text: several(syntax.dtype, 1, 2)(text) if text else None),
+        "--stag": _PLAIN,
+        "--dtag": _PLAIN,
+        "--strides": _strides(2),
+        "--runtime-dim-mask": Option("0", syntax.count),
+        "--oflag": Option("", str),
+        "--cross-engine": Option("none", one_of(("none", "cpu2gpu", "gpu2cpu"), "a transfer")),
+    },
+    "concat": {
+        "--sdt": Option("f32", several(syntax.dtype)),
+        "--ddt": _TYPE,
+        "--stag": Option("abx", several(syntax.tag)),
+        "--dtag": Option("undef", syntax.tag),
+        "--axis": Option("1", syntax.count),
+    },
+    "binary": {
+        "--sdt": Option("f32", several(syntax.dtype, 1, 2, 3)),
+        "--ddt": _TYPE,
+        "--stag": Option("abx", several(syntax.tag, 1, 2, 3)),
+        "--dtag": _ANY,
+        "--strides": _strides(3),
+        "--alg": Option("add", syntax.binary_alg),
+        "--inplace": _IN_PLACE,
+    },
+    "eltwise": {
+        "--dir": _direction("FWD_D", "fwd_d", "fwd_i", "bwd_d"),
+        "--dt": _TYPE,
+        "--tag": _PLAIN,
+        "--alg": Option("relu", syntax.eltwise_alg),
+        "--alpha": Option("0", syntax.f32),
+        "--beta": Option("0", syntax.f32),
+        "--inplace": _IN_PLACE,
+    },
+}
+DRIVERS = {driver: own | _ATTRIBUTES | FILTERS for driver, own in _OWN.items()}
+
+# These hold for the whole run, wherever they stand.
+RUN = {
+    "--mode": Option("C", one_of(("c", "p", "cp", "f", "l"), "a mode")),
+    "--engine": Option("", str),
+    "--sample": Option("", lambda text: _size(text) if text else None),
+    "--seed": Option("0", syntax.count),
+    "--max-ops": Option("", lambda text: _positive(text) if text else None),
+    "--start": Option("0", syntax.count),
+    "--max-ms-per-prb": Option("500", _positive),
+    "--fix-times-per-prb": Option("0", syntax.count),
+}
+# benchdnn's options that change no value, and that mean nothing here.
+_SILENT = (
+    "allow-enum-tags-only canonical check-ref-impl cpu-isa-hints ctx-exe ctx-init fast-ref "
+    "fast-ref-gpu mem-check memory-kind mode-modifier summary verbose attr-same-pd-check"
+)
+_NOTED = (
+    "cold-cache execution-mode global-impl global-skip-impl num-streams perf-template "
+    "repeats-per-prb stream-kind"
+)
+IGNORED = {f"--{name}": name in _NOTED.split() for name in f"{_SILENT} {_NOTED}".split()}
+"""Whether the user is told, for each."""

@@ -1,0 +1,231 @@
+"""Reads words from left to right, with sticky options, into the cases of a run."""
+
+import bisect
+import difflib
+import functools
+import itertools
+import math
+import random
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from . import logs, options, syntax, words
+from .options import Option
+from .problem import Dims
+from .words import Word
+
+MAX_CASES = 10_000_000
+
+
+class Choice(NamedTuple):
+    text: str  # empty for the default
+    value: Any
+
+
+State = dict[str, tuple[Choice, ...]]
+
+
+@attrs.frozen
+class Case:
+    driver: str
+    choices: dict[str, Choice]
+    shapes: tuple[Dims, ...]
+    problem: str  # as written, with its name
+
+    def __getitem__(self, option: str) -> Any:
+        return self.choices[option].value
+
+    def words(self) -> list[str]:
+        """The arguments that name this case alone."""
+        given = [f"{name}={c.text}" for name, c in self.choices.items() if c.text]
+        return [
+            f"--{self.driver}",
+            *(w for w in given if not w.startswith("--match=")),
+            self.problem,
+        ]
+
+
+@attrs.frozen
+class _Product:
+    """One problem under every combination of the alternatives, counted without being listed."""
+
+    driver: str
+    state: State
+    shapes: tuple[Dims, ...]
+    problem: str
+
+    @property
+    def count(self) -> int:
+        return math.prod(map(len, self.state.values()))
+
+    def case(self, index: int) -> Case:
+        picked = {}
+        for name, choices in reversed(self.state.items()):
+            index, position = divmod(index, len(choices))
+            picked[name] = choices[position]
+        return Case(self.driver, dict(reversed(picked.items())), self.shapes, self.problem)
+
+    def operations(self) -> int:
+        """Multiply-adds for a product, and elements otherwise."""
+        sizes = [math.prod(dims) for dims in self.shapes]
+        if self.driver == "ip":
+            return (self.state["--mb"][0].value or self.shapes[0][0]) * sizes[1]
+        if self.driver == "matmul":
+            src, weights = self.shapes[:2]
+            return math.prod(map(max, src[:-1], (*weights[:-2], 1))) * math.prod(weights[-2:])
+        if self.driver == "binary":
+            return math.prod(map(max, itertools.zip_longest(*self.shapes, fillvalue=1)))
+        return sum(sizes)
+
+
+@attrs.frozen
+class Script:
+    settings: dict[str, Choice]
+    notes: list[str]
+    _products: list[_Product]
+
+    def __getitem__(self, option: str) -> Any:
+        return self.settings[option].value
+
+    def select(self) -> tuple[Iterator[Case], int, int]:
+        """The cases to run, their number, and the number that --max-ops leaves out."""
+        limit = self["--max-ops"] or math.inf
+        products = [product for product in self._products if product.operations() <= limit]
+        starts = [0, *itertools.accumulate(product.count for product in products)]
+        indices: Sequence[int] = range(starts[-1])
+        if self["--sample"] and self["--sample"] < len(indices):
+            indices = sorted(random.Random(self["--seed"]).sample(indices, self["--sample"]))
+        indices = indices[self["--start"] :]
+
+        def case(index: int) -> Case:
+            position = bisect.bisect_right(starts, index) - 1
+            return products[position].case(index - starts[position])
+
+        left_out = sum(product.count for product in self._products) - starts[-1]
+        return map(case, indices), len(indices), left_out
+
+
+@functools.lru_cache(maxsize=4096)
+def _choices(option: Option, text: str) -> tuple[Choice, ...]:
+    items = text.split(",") if option.alternatives else [text]
+    return tuple(
+        Choice("" if item == option.default else item, option.read(item or option.default))
+        for item in items
+    )
+
+
+def _spelled(name: str, among: Any) -> str | None:
+    """The option that `name` means, whatever its case and its use of - and _."""
+    plain = name.lower().replace("_", "-")
+    return name if name in among else next((n for n in among if n.replace("_", "-") == plain), None)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.settings = {name: _choices(option, "")[0] for name, option in options.RUN.items()}
+        self.notes: list[str] = []
+        self.products: list[_Product] = []
+        self.problems = self._cases = 0
+        self._typed: set[str] = set()  # the settings given on the command line
+        self._filters: State = {}  # those of the command line, which outlive a file's --reset
+        self._reset("matmul")
+
+    def _reset(self, driver: str) -> None:
+        self._driver = driver
+        defaults = {name: _choices(option, "") for name, option in options.DRIVERS[driver].items()}
+        self._state: State = defaults | self._filters
+
+    def take(self, word: Word) -> None:
+        text, typed = word.text, word.where == words.COMMAND_LINE
+        if text == words.ENTER_LOG or text == words.LEAVE_LOG:
+            self._reset(self._driver)
+        elif text.startswith(logs.OTHER_PRIMITIVE):
+            kind, _, shape = text.removeprefix(logs.OTHER_PRIMITIVE).partition(" ")
+            self._add(_Product(f"other:{kind}", {}, (), shape))
+        elif text.lower() == "--reset":
+            self._filters = {} if typed else self._filters
+            self._reset(self._driver)
+        elif text.startswith("--") and text[2:].lower() in options.DRIVERS:
+            self._reset(text[2:].lower())
+        elif text.startswith("-"):
+            if not re.fullmatch(r"-v\d+", text):
+                self._option(text, typed)
+        elif text:
+            self._problem(text)
+
+    def _option(self, text: str, typed: bool) -> None:
+        written, equals, value = text.partition("=")
+        own = options.DRIVERS[self._driver]
+        name = _spelled(written, own) or _spelled(written, options.RUN | options.IGNORED)
+        if name is None:
+            raise ValueError(self._unknown(written.lower(), bool(equals)))
+        if not equals:
+            raise ValueError(f"write the value after an equals sign, as {name}=VALUE")
+        if name in own:
+            self._state[name] = _choices(own[name], value)
+            if typed and name in options.FILTERS:
+                self._filters[name] = self._state[name]
+        elif name in options.RUN:
+            choice = _choices(options.RUN[name]._replace(alternatives=False), value)[0]
+            if typed or name not in self._typed:
+                self.settings[name] = choice
+            self._typed |= {name} if typed else set()
+        elif options.IGNORED[name] and value and (note := f"{name} is ignored") not in self.notes:
+            self.notes.append(note)
+
+    def _unknown(self, name: str, has_value: bool) -> str:
+        drivers = [f"--{driver}" for driver in options.DRIVERS]
+        if owners := [f"--{d}" for d, own in options.DRIVERS.items() if _spelled(name, own)]:
+            return f"not an option of --{self._driver}; name its driver first: {', '.join(owners)}"
+        known = [*options.DRIVERS[self._driver], *options.RUN, "--batch", "--reset", *drivers]
+        if close := difflib.get_close_matches(name[:100], known, 1, 0.75):
+            return f"no such option; did you mean {close[0]}?"
+        return "no such option" + ("" if has_value else f"; the drivers are {', '.join(drivers)}")
+
+    def _problem(self, text: str) -> None:
+        shape = re.split("_?[nN]", text, maxsplit=1)[0]
+        counts = {"matmul": (2, 3), "binary": (2, 3), "concat": ()}.get(self._driver, (1,))
+        read = syntax.fc_shape if self._driver == "ip" else syntax.several(syntax.dims, *counts)
+        shapes = tuple(read(shape or text))
+        self.problems += 1
+        if self._state["--match"][0].value.search(text):
+            for state in self._uniform_states():
+                self._add(_Product(self._driver, state, shapes, text))
+
+    def _uniform_states(self) -> Iterator[State]:
+        """The state, parted where one option's value bears on the size or on another's use."""
+        state = self._state
+        if self._driver == "ip":
+            yield from (state | {"--mb": (mb,)} for mb in state["--mb"])
+        elif self._driver == "matmul":
+            unused = _choices(options.DRIVERS["matmul"]["--bia_mask"], "")
+            for bias in state["--bia-dt"]:
+                masks = state["--bia_mask"] if bias.value else unused
+                yield state | {"--bia-dt": (bias,), "--bia_mask": masks}
+        else:
+            yield dict(state)
+
+    def _add(self, product: _Product) -> None:
+        self._cases += product.count
+        if self._cases > MAX_CASES or len(self.products) >= words.MAX_WORDS:
+            raise ValueError(
+                f"this brings the run to {self._cases:,} cases; the limit is {MAX_CASES:,} cases "
+                f"of {words.MAX_WORDS:,} problems"
+            )
+        self.products.append(product)
+
+
+def parse(argv: Sequence[str]) -> Script:
+    """Reads all the input before anything runs, so that a mistake costs no time."""
+    reader = _Reader()
+    for word in words.read(argv):
+        try:
+            reader.take(word)
+        except ValueError as error:
+            raise word.error(str(error)) from None
+    if not reader.products and not reader.problems:
+        raise Word(" ".join(argv), words.COMMAND_LINE).error("no problem is given; see --help")
+    return Script(reader.settings, reader.notes, reader.products)
