@@ -21,12 +21,17 @@ class Axis(NamedTuple):
     @property
     def digits(self) -> AxisBlocks:
         """Every digit of the index that can be non-zero, most significant first."""
-        outer = ceil_div(self.padded, block_size(self.blocks))
+        outer = ceil_div(self.padded, block_size(self.blocks)) if self.blocks else self.padded
         return self.blocks if outer == 1 else (Block(outer, self.stride), *self.blocks)
 
     @property
     def is_static(self) -> bool:
         return self.extent != RUNTIME and (self.stride != RUNTIME or self.extent == 1)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether several indices share one place."""
+        return self.stride == 0 and self.extent > 1 and not self.blocks
 
     @property
     def reach(self) -> int:

@@ -2,6 +2,8 @@
 
 import attrs
 
+from ._frozen_map import FrozenMap
+
 
 @attrs.frozen(cache_hash=True, kw_only=True)
 class DeviceFacts:
@@ -22,6 +24,8 @@ class DeviceFacts:
     """Whether a build may ask for correctly rounded f32 division and square root."""
     nvidia_sm: int = 0
     """NVIDIA's compute capability, 90 for Hopper; 0 on every other device."""
+    tuning: FrozenMap[tuple[int, ...]] = attrs.field(factory=FrozenMap)
+    """The tiles that the tuner found best on this device, by problem key."""
 
     @property
     def has_f64(self) -> bool:

@@ -1,11 +1,14 @@
 """Finds the OpenCL devices and picks one by name."""
 
+import contextlib
 import functools
 import importlib.metadata
 import os
 
+import attrs
 import pyopencl as cl
 
+from . import _tuning
 from ._device_facts import DeviceFacts
 from ._errors import DeviceError, InvalidArguments
 
@@ -75,7 +78,7 @@ def find_device(selector: str) -> cl.Device:
 def facts_of(device: cl.Device) -> DeviceFacts:
     extensions = frozenset(device.extensions.split())
     is_nvidia = "cl_nv_device_attribute_query" in extensions
-    return DeviceFacts(
+    facts = DeviceFacts(
         name=device.name.strip(),
         kind=_kind(device),
         platform=device.platform.name,
@@ -93,6 +96,7 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         if is_nvidia
         else 0,
     )
+    return attrs.evolve(facts, tuning=_tuning.load(facts))
 
 
 def _kind(device: cl.Device) -> str:
@@ -103,14 +107,16 @@ def _kind(device: cl.Device) -> str:
 @functools.cache
 def _discover() -> tuple[cl.Device, ...]:
     ForkState.opencl_started = True
-    _announce_intel_runtime()
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         return ()
     # One driver is often registered twice, by the system and by a wheel.
     distinct = {(platform.name, platform.version): platform for platform in platforms}
-    found = [device for platform in distinct.values() for device in platform.get_devices()]
+    found: list[cl.Device] = []
+    for platform in distinct.values():
+        with contextlib.suppress(cl.Error):  # One broken driver must not hide the others.
+            found += platform.get_devices()
 
     def preference(device: cl.Device) -> tuple[bool, bool]:
         if _kind(device) == "gpu":
@@ -131,3 +137,7 @@ def _announce_intel_runtime() -> None:
         if file.name in ("libintelocl.so", "intelocl64.dll"):
             known.append(os.path.normpath(str(file.locate())))
     os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys(known))
+
+
+# The loader reads its settings once, and the caller may well use pyopencl before any Engine.
+_announce_intel_runtime()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,8 +68,7 @@ class Engine:
         self._programs = ProgramCache(context, device, self._facts)
         self._primitives: LruCache[Any] = LruCache(0)
         self._transfer_queue = cl.CommandQueue(context, device)
-        # Held from setting a kernel's arguments until a call's last launch is queued.
-        self._launch_lock = threading.Lock()
+        self._buffers_allocated = 0
 
     @property
     def programs_built(self) -> int:
@@ -82,7 +80,13 @@ class Engine:
         """How many of them it had to compile from source."""
         return self._programs.compiled
 
+    @property
+    def buffers_allocated(self) -> int:
+        """How many device buffers this engine has made, for memories and scratchpads."""
+        return self._buffers_allocated
+
     def _allocate(self, nbytes: int, purpose: object) -> cl.Buffer:
+        self._buffers_allocated += 1
         if nbytes > self._max_allocation:
             raise DeviceError(
                 f"{purpose} needs {_format_size(nbytes)}, but the largest buffer on "
@@ -150,6 +154,7 @@ class Stream:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
             zeros = np.zeros(TICKET_COUNT, np.uint32)
             self._tickets = cl.Buffer(self.engine.context, flags, hostbuf=zeros)
+            self.engine._buffers_allocated += 1
         return self._tickets
 
 

@@ -1,5 +1,6 @@
 """Arithmetic on extents and strides that may be unknown until execution."""
 
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any, Final
@@ -20,14 +21,8 @@ Dims = tuple[int, ...]
 
 def product(factors: Iterable[int]) -> int:
     values = tuple(factors)
-    if 0 in values:
-        return 0
-    if RUNTIME in values:
-        return RUNTIME
-    result = 1
-    for value in values:
-        result *= value
-    return result
+    result = math.prod(values)
+    return RUNTIME if result and RUNTIME in values else result
 
 
 def ceil_div(extent: int, divisor: int) -> int:

@@ -1,6 +1,6 @@
 """A read-only, hashable mapping."""
 
-from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import TypeVar
 
 V = TypeVar("V")
@@ -27,6 +27,12 @@ class FrozenMap(Mapping[str, V]):
 
     def items(self) -> ItemsView[str, V]:
         return self._items.items()
+
+    def values(self) -> ValuesView[V]:
+        return self._items.values()
+
+    def __eq__(self, other: object) -> bool:
+        return self._items == (other._items if isinstance(other, FrozenMap) else other)
 
     def __hash__(self) -> int:
         if self._hash is None:

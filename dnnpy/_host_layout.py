@@ -1,6 +1,7 @@
 """Moves values between numpy arrays and the bytes that a descriptor lays out."""
 
 import math
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -17,10 +18,22 @@ Bytes = NDArray[np.uint8]
 def as_array(values: Any) -> NDArray[Any]:
     try:
         if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
-            return np.from_dlpack(values)
+            return _from_dlpack(values)
         return np.asarray(values)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArguments(f"numpy cannot read this {type(values).__name__}: {error}") from None
+
+
+def _from_dlpack(tensor: Any) -> NDArray[Any]:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return np.from_dlpack(tensor)
+    tensor = tensor.detach().resolve_neg()
+    # numpy's DLPack import knows no bfloat16 or float8, so they cross as their bits.
+    if extended := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
+        bits = getattr(torch, f"int{tensor.itemsize * 8}")
+        return np.from_dlpack(tensor.view(bits)).view(np.dtype(extended))
+    return np.from_dlpack(tensor)
 
 
 def convert(values: Any, dtype: DType, name: str = "array") -> NDArray[Any]:
@@ -52,10 +65,17 @@ def as_codes(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     return codes & np.uint8(15) if dtype.bits == 4 else codes
 
 
+def row_major_bytes(values: NDArray[Any]) -> Bytes:
+    return values.ravel().view(np.uint8)
+
+
 def scatter(values: NDArray[Any], desc: MemoryDesc, raw: Bytes, start: int) -> None:
     """Writes `values` and zero padding into `raw`, from element `start`. Gaps are kept."""
     elements = _elements(raw, desc.dtype)
     codes = as_codes(values, desc.dtype)
+    for index, axis in enumerate(desc._axes):
+        if axis.repeats and (codes != codes.take([0], index)).any():
+            raise InvalidArguments(f"array varies along axis {index}, whose stride is 0 in {desc}")
     if desc._is_padded:
         pads = [(0, axis.padded - axis.extent) for axis in desc._axes]
         codes = np.pad(codes, pads)

@@ -1,8 +1,9 @@
 """Memory: a descriptor over a device buffer."""
 
+import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import MutableMapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import pyopencl as cl
@@ -21,17 +22,39 @@ VECTOR_BITS = 128
 class Storage:
     """What all memories over one allocation share."""
 
-    def __init__(self, buffer: cl.MemoryObjectHolder) -> None:
-        self._buffer = buffer  # While it lives, no other buffer gets its address.
+    _by_address: ClassVar[MutableMapping[int, "Storage"]] = weakref.WeakValueDictionary()
+    _lock = threading.Lock()
+
+    def __init__(self) -> None:
         self.writes: dict[int, cl.Event] = {}
-        """The last write from each queue."""
+        """The last write from each queue. It changes only under the launch lock."""
 
     @classmethod
     def of(cls, buffer: cl.MemoryObjectHolder) -> "Storage":
-        return _storages.setdefault(buffer.int_ptr, cls(buffer))
+        with cls._lock:
+            return cls._by_address.setdefault(buffer.int_ptr, cls())
+
+    def forget_finished_writes(self) -> None:
+        """An event keeps its queue alive, and a server may make a stream for each request."""
+        for queue, event in list(self.writes.items()):
+            if event.command_execution_status == cl.command_execution_status.COMPLETE:
+                del self.writes[queue]
 
 
-_storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+class _Region:
+    """A buffer or sub-buffer, and what the driver says of it."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.buffer = buffer
+        self.handle: Any = cl.MemoryObject.from_int_ptr(buffer.int_ptr)
+        """A reference of our own, so that the caller's `buffer.release()` cannot crash a launch."""
+        require_instance("buffer", self.handle, cl.Buffer)
+        self.size: int = buffer.size
+        self.is_read_only = bool(buffer.get_info(cl.mem_info.FLAGS) & cl.mem_flags.READ_ONLY)
+        self.parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+        self.origin: int = 0 if self.parent is None else buffer.get_info(cl.mem_info.OFFSET)
+        """Where it starts in the allocation."""
+        self.storage = Storage.of(buffer if self.parent is None else self.parent)
 
 
 class Memory:
@@ -53,8 +76,11 @@ class Memory:
             desc = MemoryDesc(values.shape, as_dtype(values.dtype))
         memory = cls.__new__(cls)
         memory._allocate(engine, desc)
-        raw = np.zeros(memory.buffer.size, np.uint8)
         values = memory._fitted(values)
+        if desc._is_row_major and not desc.offset0 and values.size:
+            memory._upload(_host_layout.row_major_bytes(values))
+            return memory
+        raw = np.zeros(memory.buffer.size, np.uint8)
         if values.size:
             _host_layout.scatter(values, desc, raw, desc.offset0)
         memory._upload(raw)
@@ -67,30 +93,23 @@ class Memory:
         """Lays `desc` over the caller's buffer, `offset` bytes in. Nothing is copied."""
         _check_storable(engine, desc)
         require_instance("buffer", buffer, cl.MemoryObjectHolder)
-        offset = as_integer("offset", offset)
-        if offset < 0 or offset * 8 % desc.dtype.bits:
-            raise InvalidArguments(
-                f"offset={offset} must be a byte count of at least 0 that is a multiple of the "
-                f"size of {desc.dtype}"
-            )
-        if buffer.get_info(cl.mem_info.CONTEXT) != engine.context:
-            raise InvalidArguments(f"buffer belongs to another context than {engine}")
-        memory = cls.__new__(cls)
-        memory._attach(engine, desc, buffer, offset)
-        end, size = memory._byte_range()[1], buffer.size
-        if desc._span and end > size:
-            raise InvalidArguments(
-                f"buffer has {size} bytes, but {desc} at offset={offset} needs {end}"
-            )
-        return memory
+        with device_errors("adopting a buffer"):
+            if buffer.get_info(cl.mem_info.CONTEXT) != engine.context:
+                raise InvalidArguments(f"buffer belongs to another context than {engine}")
+            return cls._over(engine, desc, _Region(buffer), as_integer("offset", offset))
 
     @classmethod
-    def from_array(cls, array: Any, engine: Engine | None = None) -> "Memory":
-        """Views a pyopencl array, once the work pending on it is done. Nothing is copied."""
+    def from_array(cls, array: Any, engine: Any = None) -> "Memory":
+        """Views a pyopencl array, once the work pending on it is done. Nothing is copied.
+
+        `engine` is optional, and may also come first, as in the other constructors.
+        """
         import pyopencl.array  # Slow to import, and only needed here.
 
+        if isinstance(array, Engine):
+            array, engine = engine, array
         require_instance("array", array, pyopencl.array.Array)
-        engine = engine or Engine.from_context(array.context)
+        engine = engine or Engine.from_context(array.context, array.queue and array.queue.device)
         size = array.dtype.itemsize
         if any(stride % size for stride in array.strides):
             raise InvalidArguments(f"array strides {array.strides} are not whole elements")
@@ -104,41 +123,47 @@ class Memory:
 
     def view(self, desc: MemoryDesc, offset: int = 0) -> "Memory":
         """Lays `desc` over the same bytes: a reshape, a permutation or a submemory of `.desc`."""
-        return Memory.from_buffer(self.engine, desc, self.buffer, self.offset + offset)
+        _check_storable(self._engine, desc)
+        offset = self._offset + as_integer("offset", offset)
+        return Memory._over(self._engine, desc, self._region, offset)
 
     def submemory(self, dims: Sequence[int], offsets: Sequence[int]) -> "Memory":
         """A view of the part with extents `dims` that starts at `offsets`."""
         part = Memory.__new__(Memory)
-        part._attach(
-            self.engine, self.desc.submemory(dims, offsets), self.buffer, self.offset, self
-        )
+        part._attach(self._engine, self._desc.submemory(dims, offsets), self._region, self._offset)
         return part
 
     def numpy(self) -> NDArray[Any]:
         """The logical values, once the work that writes them is done."""
-        if not self.desc._span:
-            return np.zeros(self.desc.dims, self.desc.dtype.numpy)
-        return _host_layout.gather(self.desc, self._download(), self._first_element())
+        desc = self._desc
+        if not desc._span:
+            return np.zeros(desc.dims, desc.dtype.numpy)
+        if desc._is_row_major:
+            return self._download().view(desc.dtype.numpy).reshape(desc.dims)
+        return _host_layout.gather(desc, self._download(), self._first_element())
 
     def write(self, stream: Stream, array: Any) -> cl.Event:
         """Replaces the logical values, after the work already on `stream`. It blocks till then."""
         require_instance("stream", stream, Stream)
-        if stream.engine._context_id != self.engine._context_id:
+        if stream.engine._context_id != self._engine._context_id:
             raise InvalidArguments("stream belongs to another context than the memory")
-        values = self._fitted(_host_layout.as_array(array))
+        desc, values = self._desc, self._fitted(_host_layout.as_array(array))
         begin, end = self._byte_range()
         with device_errors("writing a memory"):
-            if not self.desc._span:
+            if not desc._span:
                 return cl.enqueue_marker(stream.queue)
-            whole_bytes = (end - begin) * 8 == self.desc._span * self.desc.dtype.bits
-            if self.desc._is_dense and whole_bytes and not stream._out_of_order:
-                raw = np.empty(end - begin, np.uint8)
-            else:
+            if stream._out_of_order:
                 stream.wait()
-                raw = self._download()
-            _host_layout.scatter(values, self.desc, raw, self._first_element())
-            event: cl.Event = cl.enqueue_copy(stream.queue, self.buffer, raw, dst_offset=begin)
-        return event
+            if desc._is_row_major:
+                raw = _host_layout.row_major_bytes(values)
+            else:
+                if desc._is_dense and (end - begin) * 8 == desc._span * desc.dtype.bits:
+                    raw = np.empty(end - begin, np.uint8)
+                else:
+                    stream.wait()
+                    raw = self._download()
+                _host_layout.scatter(values, desc, raw, self._first_element())
+            return self._upload(raw, stream.queue, begin)
 
     @property
     def engine(self) -> Engine:
@@ -150,7 +175,8 @@ class Memory:
 
     @property
     def buffer(self) -> cl.Buffer:
-        return self._buffer
+        buffer: cl.Buffer = self._region.buffer
+        return buffer
 
     @property
     def offset(self) -> int:
@@ -163,38 +189,47 @@ class Memory:
     def _allocate(self, engine: Engine, desc: MemoryDesc) -> None:
         _check_storable(engine, desc)
         size = desc.nbytes + byte_count(desc.dtype, desc.offset0)
-        self._attach(engine, desc, engine._allocate(size, desc), 0)
+        self._attach(engine, desc, _Region(engine._allocate(size, desc)), 0)
 
-    def _attach(
-        self, engine: Engine, desc: MemoryDesc, buffer: Any, offset: int, sibling: Any = None
-    ) -> None:
-        self._engine, self._desc, self._offset = engine, desc, offset
-        self._buffer: cl.Buffer = buffer
-        self._storage: Storage
-        self._origin: int
-        """Where `buffer` starts in the allocation: above 0 only for a sub-buffer."""
-        if sibling is not None:
-            self._storage, self._origin = sibling._storage, sibling._origin
-        else:
-            parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
-            self._storage = Storage.of(buffer if parent is None else parent)
-            self._origin = 0 if parent is None else buffer.get_info(cl.mem_info.OFFSET)
-        self._base = offset * 8 // desc.dtype.bits + desc.offset0
+    @classmethod
+    def _over(cls, engine: Engine, desc: MemoryDesc, region: _Region, offset: int) -> "Memory":
+        if offset < 0 or offset * 8 % desc.dtype.bits:
+            raise InvalidArguments(
+                f"offset={offset} must be a byte count of at least 0 that is a multiple of the "
+                f"size of {desc.dtype}"
+            )
+        memory = cls.__new__(cls)
+        memory._attach(engine, desc, region, offset)
+        end = memory._byte_range()[1]
+        if end > region.size and (desc._span or offset > region.size):
+            raise InvalidArguments(
+                f"buffer has {region.size} bytes, but {desc} at offset={offset} needs {end}"
+            )
+        return memory
+
+    def _attach(self, engine: Engine, desc: MemoryDesc, region: _Region, offset: int) -> None:
+        self._engine, self._desc, self._region, self._offset = engine, desc, region, offset
+        self._storage = region.storage
+        bits = desc.dtype.bits
+        self._base = base = offset * 8 // bits + desc.offset0
         """The index of the first element in `buffer`."""
-        self._slot = (buffer, self._base)
-        self._aligned = self._base * desc.dtype.bits % VECTOR_BITS == 0
-        self._key = f"{desc._layout_key}{self._aligned}{engine._context_id}"
+        self._slot = (region.handle, base)
+        start = region.origin * 2 + base * bits // 4
+        self._nibbles = (start, start + desc._span * bits // 4)
+        """Where it starts and ends in the allocation, in half bytes."""
+        self._aligned = base * bits % VECTOR_BITS == 0
+        self._key = f"{desc._layout_key}{self._aligned}{region.is_read_only}{engine._context_id}"
         """Memories with one key take the same launches."""
 
     def _fitted(self, values: NDArray[Any]) -> NDArray[Any]:
-        dims = self.desc.dims
-        if [n for n in values.shape if n != 1] != [n for n in dims if n != 1]:
-            raise InvalidArguments(f"array has shape {values.shape}, but the memory's is {dims}")
-        return _host_layout.convert(values, self.desc.dtype).reshape(dims)
+        dims, shape = self._desc.dims, values.shape
+        if shape != dims and [n for n in shape if n != 1] != [n for n in dims if n != 1]:
+            raise InvalidArguments(f"array has shape {shape}, but the memory's is {dims}")
+        return _host_layout.convert(values, self._desc.dtype).reshape(dims)
 
     def _byte_range(self) -> tuple[int, int]:
-        dtype = self.desc.dtype
-        return self._base * dtype.bits // 8, byte_count(dtype, self._base + self.desc._span)
+        dtype = self._desc.dtype
+        return self._base * dtype.bits // 8, byte_count(dtype, self._base + self._desc._span)
 
     def _first_element(self) -> int:
         """1 when a 4-bit tensor starts in the high half of its first byte, else 0."""
@@ -206,14 +241,19 @@ class Memory:
         with device_errors("reading a memory"):
             for event in list(self._storage.writes.values()):
                 event.wait()
-            cl.enqueue_copy(self.engine._transfer_queue, raw, self.buffer, src_offset=begin)
+            queue = self._engine._transfer_queue
+            cl.enqueue_copy(queue, raw, self._region.handle, src_offset=begin)
         return raw
 
-    def _upload(self, raw: _host_layout.Bytes) -> None:
-        with device_errors(f"storing {self.desc}"):
-            cl.enqueue_copy(self.engine._transfer_queue, self.buffer, raw)
+    def _upload(
+        self, raw: _host_layout.Bytes, queue: cl.CommandQueue | None = None, begin: int = 0
+    ) -> cl.Event:
+        queue = queue or self._engine._transfer_queue
+        with device_errors("storing a memory"):
+            event: cl.Event = cl.enqueue_copy(queue, self._region.handle, raw, dst_offset=begin)
             # A blocking write may return once `raw` is staged, before other queues can see it.
-            self.engine._transfer_queue.finish()
+            event.wait()
+        return event
 
 
 def _check_storable(engine: Engine, desc: MemoryDesc) -> None:

@@ -12,7 +12,7 @@ from . import _axes
 from ._axes import Axis
 from ._dtypes import DType, as_dtype, byte_count
 from ._errors import InvalidArguments, Unimplemented
-from ._extents import RUNTIME, Dims, as_extents, as_integers, format_dims, product, round_up
+from ._extents import RUNTIME, Dims, as_extents, as_integers, round_up
 from ._tags import AXIS_LETTERS, block_size, dense_layout, format_tag
 
 MAX_RANK = len(AXIS_LETTERS)
@@ -57,7 +57,9 @@ class MemoryDesc:
             for extent, stride, inner in zip(extents, outer, blocks, strict=True)
         )
         self.__attrs_init__(extents, as_dtype(dtype), 0, tag == "any", axes)
-        if any(product((a.stride, a.padded)) > _MAX_ELEMENTS for a in axes):
+        volume = math.prod(axis.padded for axis in axes if axis.padded > 0)
+        reaches = [stride * max(size, 1) for axis in axes for size, stride in axis.digits]
+        if max(volume, *reaches, *outer, 0) > _MAX_ELEMENTS:
             raise InvalidArguments(f"dims={extents} with strides {outer} spans over 2^59 elements")
 
     @property
@@ -134,9 +136,11 @@ class MemoryDesc:
             if start % block or not (at_end or extent < block or extent % block == 0):
                 raise Unimplemented(f"{request()}: axis {index} cuts through a block of {block}")
             padded = axis.padded - start if at_end and extent else extent
-            axes.append(Axis(extent, padded, axis.stride, axis.blocks))
+            axes.append((extent, padded, axis.stride, axis.blocks))
             offset0 += start // block * axis.stride
-        return self._with_axes(axes, offset0=offset0)
+        part = MemoryDesc.__new__(MemoryDesc)
+        vars(part).update(_fields_of_part(self.dtype, tuple(axes)), offset0=offset0)
+        return part
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -186,8 +190,8 @@ class MemoryDesc:
     @functools.cached_property
     def _layout_key(self) -> str:
         """All that equality compares but `offset0`; text, because a string caches its hash."""
-        layout = "any" if self.is_any else [(axis.padded, *axis.digits) for axis in self._axes]
-        return f"{self.dtype}:{format_dims(self.dims)}:{'' if 0 in self.dims else layout}"
+        layout = [(axis.padded, *itertools.chain(*axis.digits)) for axis in self._axes]
+        return f"{self.dtype}{self.dims}{'any' if self.is_any else 0 in self.dims or layout}"
 
     @functools.cached_property
     def _is_runtime(self) -> bool:
@@ -199,10 +203,14 @@ class MemoryDesc:
 
     @property
     def _is_padded(self) -> bool:
-        return any(axis.blocks and (axis.padded != axis.extent or axis.extent == RUNTIME)
-                   for axis in self._axes)  # fmt: skip
+        return any(a.padded != a.extent or (a.blocks and a.extent == RUNTIME) for a in self._axes)
 
-    @property
+    @functools.cached_property
+    def _is_row_major(self) -> bool:
+        """Whether its bytes are those of a C-ordered numpy array."""
+        return self.dtype.bits >= 8 and self._layout_key == _row_major_key(self.dims, self.dtype)
+
+    @functools.cached_property
     def _is_dense(self) -> bool:
         """Whether the elements and their padding fill one run of memory, each place once."""
         if self._is_runtime:
@@ -219,6 +227,20 @@ class MemoryDesc:
     def _span(self) -> int:
         """Elements from the first one to the last, padding included."""
         return 0 if 0 in self.dims else 1 + sum(axis.reach for axis in self._axes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major_key(dims: Dims, dtype: DType) -> str:
+    return MemoryDesc(dims, dtype)._layout_key
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields_of_part(dtype: DType, axes: tuple[tuple[Any, ...], ...]) -> dict[str, Any]:
+    """A decode loop cuts the same shape from every layer, so this is worked out only once."""
+    desc = MemoryDesc.__new__(MemoryDesc)
+    dims = tuple(axis[0] for axis in axes)
+    desc.__attrs_init__(dims, dtype, 0, False, tuple(map(Axis._make, axes)))
+    return vars(desc) | {"_layout_key": desc._layout_key, "_span": desc._span, "_is_runtime": False}
 
 
 def _checked_strides(dims: Dims, strides: Sequence[int]) -> Dims:

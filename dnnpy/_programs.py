@@ -23,6 +23,11 @@ _PROGRAMS_IN_MEMORY = 2048
 class BuildError(DeviceError):
     """The driver's compiler refused a program."""
 
+    @property
+    def first_error(self) -> str:
+        lines = str(self).splitlines()
+        return next((line for line in lines if "error" in line.lower()), lines[0]).strip()
+
 
 @attrs.frozen(cache_hash=True)
 class ProgramText:
@@ -89,7 +94,7 @@ class ProgramCache:
             # Intel's runtime logs every successful build. pyopencl's own disk cache stays off,
             # because its lock file stalls processes that start together.
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program.build(list(text.options), [self._device], cache_dir=False)  # type: ignore[arg-type]
+                program.build([*text.options, "-w"], [self._device], cache_dir=False)  # type: ignore[arg-type]
             return program
         except cl.Error as error:
             raise BuildError(f"a program failed to build on {self._facts.name}: {error}") from None
@@ -121,6 +126,7 @@ def _write_entry(path: Path, binary: bytes) -> None:
     """Renames into place, so that no lock is needed. An unwritable cache only costs time."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(binary).digest() + binary)
-        os.replace(file.name, path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(binary).digest() + binary)
+            draft.replace(path)

@@ -23,6 +23,7 @@ _OPENVINO_NAMES = {
     "b_fs_zyx_fsv16": "aBcde16b",
     "b_fs_zyx_fsv32": "aBcde32b",
 }
+_MAX_TAG_LENGTH = 256
 _NUMBER = r"[1-9][0-9]{0,8}"
 _BLOCK = re.compile(rf"({_NUMBER})([a-z])(?:@({_NUMBER}))?\.?")
 _TAG = re.compile(rf"([a-zA-Z]+)((?:{_BLOCK.pattern})*+)")
@@ -80,6 +81,8 @@ def format_tag(dims: Dims, strides: Dims, blocks: Sequence[AxisBlocks]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(tag: str, rank: int) -> _Tag:
+    if len(tag) > _MAX_TAG_LENGTH:
+        raise InvalidArguments(f"tag has {len(tag)} characters; the limit is {_MAX_TAG_LENGTH}")
     match = _TAG.fullmatch(_OPENVINO_NAMES.get(tag, tag))
     if rank == 0 and not tag:
         return _Tag((), (), 1)

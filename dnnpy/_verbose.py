@@ -32,7 +32,8 @@ class _Verbose:
     def __init__(self) -> None:
         self.check = self.dispatch = self.profile_create = self.profile_exec = False
         self._filter = re.compile("")
-        self._configured = False
+        self._environment: str | None = None
+        """DNNPY_VERBOSE as it was at the last `configure`."""
         self._announced: set[str] = set()
         self._timestamps = False
 
@@ -58,7 +59,7 @@ class _Verbose:
             raise InvalidArguments(f"verbose filter={pattern!r}: {error}") from None
         for flag in _LEVELS["all"]:
             setattr(self, flag, flag in enabled)
-        self._configured = True
+        self._environment = os.environ.get("DNNPY_VERBOSE", "")
         self._timestamps = os.environ.get("DNNPY_VERBOSE_TIMESTAMP") == "1"
         if enabled:
             logger.setLevel(logging.INFO)
@@ -66,8 +67,9 @@ class _Verbose:
                 logger.addHandler(logging.StreamHandler(sys.stdout))
 
     def configure_from_environment(self) -> None:
-        if not self._configured:
-            self.configure(os.environ.get("DNNPY_VERBOSE", ""))
+        setting = os.environ.get("DNNPY_VERBOSE", "")
+        if setting != self._environment:
+            self.configure(setting)
 
     def write(self, device: str, component: str, text: str) -> None:
         if not self._filter.search(component):

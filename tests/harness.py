@@ -175,7 +175,9 @@ def epilogue(x, values, attr):
 
 def assert_within(result, exact, error, values, attr, dtype):
     """Each element must be a rounding of the epilogue of something within `error` of `exact`."""
-    ends = np.stack([epilogue(exact + side * error, values, attr) for side in (-1, 0, 1)])
+    # A post-op such as swish may have its extreme inside the interval.
+    sides = np.linspace(-1, 1, 9 if attr.post_ops else 3)
+    ends = np.stack([epilogue(exact + side * error, values, attr) for side in sides])
     slack = np.abs(np.nan_to_num(ends, posinf=0, neginf=0)).max(axis=0) * 4e-6
     slack += 2e-6 * bool(attr.post_ops)
     low, high = rounded(ends.min(axis=0) - slack, dtype), rounded(ends.max(axis=0) + slack, dtype)

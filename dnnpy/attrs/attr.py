@@ -62,11 +62,13 @@ class Attr:
         accumulation: str = "strict",
         rounding: Mapping[str, str] | str | None = None,
         deterministic: bool = False,
-        dropout: Dropout | None = None,
+        dropout: Dropout | bool | None = None,
         scratchpad: str = "library",
     ) -> None:
         if isinstance(precomputed_reductions, Quant):
             precomputed_reductions = {"src": precomputed_reductions}
+        if isinstance(dropout, bool):
+            dropout = Dropout() if dropout else None
         if not isinstance(dropout, Dropout | None):
             raise InvalidArguments(f"dropout={dropout!r} must be a dnnpy.Dropout")
         if fpmath is None:

@@ -83,8 +83,9 @@ def vector_macros(name: str, view: View, use_alignment: bool) -> str:
     elif view.dtype.bits == 4:
         if view.is_aligned(-1, 8):
             get = f"get_nibbles8({name}_ptr + ({at}) / 2)"
-    elif use_alignment and view.is_aligned(-1, 8):
-        alignment = min(view.dtype.bits, 16)
+    elif view.is_aligned(-1, 8) if use_alignment else view.is_contiguous(-1, 8):
+        # A CPU loads from any address; PoCL would make each vload8 a function call.
+        alignment = min(view.dtype.bits, 16) if use_alignment else 1
         declaration = f"typedef {name}_t8 {name}_aligned8 __attribute__((aligned({alignment})));\n"
         get = f"*(global const {name}_aligned8*)({name}_ptr + {at})"
         put = f"*(global {name}_aligned8*)({name}_ptr + {at}) = v_"

@@ -91,11 +91,21 @@ class Problem:
         return attrs.evolve(self, views=FrozenMap(views))
 
     def with_layouts(self, layouts: Mapping[str, MemoryDesc]) -> Self:
-        """Resolves each `any` to the layout given for its argument, or else to row-major."""
+        """Resolves each `any` to the layout given for its argument, or else to row-major.
+
+        A post-op operand or dropout mask with the dims of a dense dst takes dst's layout.
+        """
         views = dict(self.views)
+        dst = (
+            layouts.get(self.dst.argument, self.dst.desc) if self.dst.desc.is_any else self.dst.desc
+        )
         for name, view in self.views.items():
             if view.desc.is_any:
-                desc = layouts.get(view.argument) or MemoryDesc(view.desc.dims, view.dtype)
+                default = MemoryDesc(view.desc.dims, view.dtype)
+                follows_dst = name.startswith(("post_op_", "dropout_mask")) and dst._is_dense
+                if follows_dst and view.desc.dims == dst.dims:
+                    default = default._with_axes(dst._axes)
+                desc = layouts.get(view.argument, default)
                 views[name] = attrs.evolve(view, desc=desc._with_dtype(view.dtype))
         return self.with_views(views)
 

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import struct
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +17,8 @@ from .._memory import Memory
 from .._memory_desc import MemoryDesc
 
 _OVERLAP_SEARCH_LIMIT: Any = 100_000
+_NEVER_IN_PLACE = ("scratchpad", "dropout_mask", "dst_scales")
+_STRUCT_FORMATS = {DType.f32: "<f", DType.s32: "<i", DType.s64: "<q"}
 
 
 class Slot(NamedTuple):
@@ -28,6 +31,7 @@ class Slot(NamedTuple):
 def check_arguments(
     engine: Engine,
     expected: Mapping[str, MemoryDesc],
+    outputs: Collection[str],
     may_be_numbers: Collection[str],
     args: Mapping[str, Any],
 ) -> dict[str, MemoryDesc]:
@@ -42,6 +46,8 @@ def check_arguments(
     for name, value in args.items():
         if isinstance(value, Memory):
             _check_memory(engine, name, expected[name], value)
+            if name in outputs and value._region.is_read_only:
+                raise InvalidArguments(f"{name} is an output, but its buffer is READ_ONLY")
             descs[name] = value.desc
         elif name not in may_be_numbers:
             raise InvalidArguments(f"{name} must be a dnnpy.Memory, not {type(value).__name__}")
@@ -70,17 +76,27 @@ def _check_memory(engine: Engine, name: str, expected: MemoryDesc, memory: Memor
 
 
 def number_slot(name: str, dtype: DType, value: Any) -> Slot:
-    if not isinstance(value, numbers.Real | np.generic):
-        raise InvalidArguments(
-            f"{name} must be a dnnpy.Memory or a number, not {type(value).__name__}"
-        )
-    return _number_slot(name, dtype, cast(float, value))
+    is_plain = value.__class__ in (int, float)
+    if not is_plain:
+        if isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value[()]
+        if not isinstance(value, numbers.Real | np.generic):
+            raise InvalidArguments(
+                f"{name} must be a dnnpy.Memory or a number, not {type(value).__name__}"
+            )
+    if name == "dropout_probability" and not 0 <= _host_layout.convert(value, DType.f64, name) <= 1:
+        raise InvalidArguments(f"dropout_probability={value} must be from 0 to 1")
+    if is_plain and dtype in _STRUCT_FORMATS:
+        try:
+            bits = struct.pack(_STRUCT_FORMATS[dtype], value)
+            return Slot(None, int.from_bytes(bits, "little", signed=True))
+        except (struct.error, OverflowError):
+            pass  # The general way rounds it, or says what is wrong.
+    return _converted_slot(name, dtype, cast(float, value))
 
 
 @functools.lru_cache(maxsize=4096)
-def _number_slot(name: str, dtype: DType, value: Any) -> Slot:
-    if name == "dropout_probability" and not 0 <= value <= 1:
-        raise InvalidArguments(f"dropout_probability={value} must be from 0 to 1")
+def _converted_slot(name: str, dtype: DType, value: Any) -> Slot:
     code = _host_layout.as_codes(_host_layout.convert([value], dtype, name), dtype)
     return Slot(None, int(code.astype(np.uint64).view(np.int64)[0]))
 
@@ -94,7 +110,7 @@ def check_overlap(
         for other_name, other in args.items():
             if getattr(other, "_storage", None) is not output._storage or other_name == name:
                 continue
-            if other_name in in_place and name != "scratchpad" and _is_same_view(output, other):
+            if other_name in in_place and name not in _NEVER_IN_PLACE and _is_same(output, other):
                 continue
             if _overlaps(output, other):
                 raise InvalidArguments(
@@ -103,31 +119,23 @@ def check_overlap(
                 )
 
 
-def _first_nibble(memory: Memory) -> int:
-    return memory._origin * 2 + memory._base * memory.desc.dtype.bits // 4
-
-
-def _is_same_view(first: Memory, second: Memory) -> bool:
-    return (
-        _first_nibble(first) == _first_nibble(second)
-        and first.desc.dtype.bits == second.desc.dtype.bits
-        and first.desc._with_dtype(second.desc.dtype)._admits(second.desc)
+def _is_same(first: Memory, second: Memory) -> bool:
+    """Whether both put every element in the same place."""
+    one, other = first._desc, second._desc
+    return first._nibbles == second._nibbles and (
+        one._layout_key == other._layout_key
+        or (one.dtype.bits == other.dtype.bits and one._with_dtype(other.dtype)._admits(other))
     )
 
 
 def _overlaps(first: Memory, second: Memory) -> bool:
-    (start, end), (other_start, other_end) = _nibble_range(first), _nibble_range(second)
+    (start, end), (other_start, other_end) = first._nibbles, second._nibbles
     if max(start, other_start) >= min(end, other_end):
         return False
     try:
         return np.shares_memory(_footprint(first), _footprint(second), _OVERLAP_SEARCH_LIMIT)
     except np.exceptions.TooHardError:
         return True
-
-
-def _nibble_range(memory: Memory) -> tuple[int, int]:
-    start = _first_nibble(memory)
-    return start, start + memory.desc._span * memory.desc.dtype.bits // 4
 
 
 class _Footprint:
@@ -139,7 +147,7 @@ class _Footprint:
         self.__array_interface__ = {
             "version": 3,
             "typestr": f"|V{size}",
-            "data": (4096 + _first_nibble(memory), True),
+            "data": (4096 + memory._nibbles[0], True),
             "shape": tuple(digit.size for digit in digits),
             "strides": tuple(digit.stride * size for digit in digits),
         }

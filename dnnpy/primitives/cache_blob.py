@@ -29,7 +29,7 @@ def write_blob(binaries: Mapping[str, bytes], facts: DeviceFacts) -> bytes:
 
 
 def read_blob(blob: bytes) -> tuple[dict[str, bytes], str]:
-    """The binaries by digest, and where they came from, in words."""
+    """The binaries by digest (none if another release made them), and their origin in words."""
     if not isinstance(blob, bytes | bytearray | memoryview):
         raise InvalidArguments(f"cache_blob must be bytes, not {type(blob).__name__}")
     blob = bytes(blob)
@@ -48,8 +48,11 @@ def read_blob(blob: bytes) -> tuple[dict[str, bytes], str]:
         for digest, length in header["programs"]:
             binaries[digest] = body[position : position + length]
             position += length
-        return binaries, f"dnnpy {header['dnnpy']} on {header['device']}, driver {header['driver']}"
-    except (struct.error, ValueError, KeyError, TypeError) as error:
+        origin = f"dnnpy {header['dnnpy']} on {header['device']}, driver {header['driver']}"
+        if position != len(body):
+            raise ValueError("its lengths do not add up")
+        return binaries if header["dnnpy"] == __version__ else {}, origin
+    except (struct.error, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidArguments(
             f"cache_blob is damaged: its header is malformed ({error})"
         ) from None

@@ -1,6 +1,9 @@
 """The launches for one set of shapes, and how they are queued."""
 
+import pickle
+import sqlite3
 import struct
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +13,7 @@ import pyopencl as cl
 
 from .._engine import Stream
 from .._extents import Dims
+from .._verbose import warn
 from ..gpu.kernel import TICKETS
 from .arguments import Slot
 
@@ -17,12 +21,16 @@ Events = Sequence[cl.Event] | None
 Ready = tuple[cl.Kernel, Dims, Dims]
 """A kernel with its arguments set, and its global and local size."""
 
+LAUNCH_LOCK = threading.Lock()
+"""Held from setting a kernel's arguments until a call's last launch is queued and recorded, because
+threads share kernels, and the calls on a stream share its scratchpad."""
+
 
 class SizedLaunch(NamedTuple):
     program: cl.Program
     entry: str
     kernel: cl.Kernel
-    """Shared between calls, under the engine's launch lock."""
+    """Shared between calls, under LAUNCH_LOCK."""
     global_size: Dims
     local_size: Dims
     names: tuple[str, ...]
@@ -38,6 +46,16 @@ class SizedLaunch(NamedTuple):
 
 
 def make_kernel(program: cl.Program, entry: str) -> cl.Kernel:
+    try:
+        return _make_kernel(program, entry)
+    except (OSError, sqlite3.Error, pickle.UnpicklingError, EOFError) as error:
+        # pyopencl keeps its argument setters in a database, and stops if it cannot use that.
+        warn(f"pyopencl's cache cannot be used, so it is turned off: {error}")
+        cl._PYOPENCL_NO_CACHE = True
+        return _make_kernel(program, entry)
+
+
+def _make_kernel(program: cl.Program, entry: str) -> cl.Kernel:
     kernel = cl.Kernel(program, entry)
     # Told that the last argument is raw bytes, pyopencl sets the arguments ten times as fast.
     kernel.set_scalar_arg_dtypes([*[None] * (kernel.num_args - 1), np.dtype("V8")])
@@ -61,7 +79,7 @@ class Call(NamedTuple):
             slots[TICKETS] = Slot(stream._ticket_buffer(), 0)
         if launch.scratch:
             if scratchpad and scratchpad._aligned and scratchpad.desc.nbytes >= self.scratch_bytes:
-                buffer, start = scratchpad.buffer, scratchpad._byte_range()[0]
+                buffer, start = scratchpad._slot[0], scratchpad._byte_range()[0]
             else:
                 buffer, start = stream._scratch_buffer(self.scratch_bytes), 0
             for name, (offset, bits) in launch.scratch.items():

@@ -4,7 +4,7 @@ import abc
 import hashlib
 import os
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
@@ -66,6 +66,8 @@ class Descriptor(abc.ABC):
     _prop_kind: ClassVar[str] = "undef"
     _in_place: ClassVar[tuple[str, ...]] = ()
     """The inputs that may be the very same memory as an output, beside post-op operands."""
+    _check_call: Callable[[Mapping[str, Any]], None] | None = None
+    """A method, if any, that checks the numbers of each call once their types are known good."""
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class Descriptor(abc.ABC):
             self._given = FrozenMap(
                 (name, require_desc(name, desc))
                 for name, desc in descs.items()
-                if desc is not None or not name.endswith("bias")
+                if not (name.endswith("bias") and _is_absent(desc))
             )
             policy = Policy.from_environment(engine._facts, impl)
             self._key = (type(self), self._given, self.attr, policy, settings)
@@ -156,7 +158,9 @@ class Descriptor(abc.ABC):
         start = time.perf_counter()
         engine = self.engine
         engine._primitives.resize(get_primitive_cache_capacity())
-        primitive: Primitive | None = None if cache_blob else engine._primitives.get(self._key)
+        primitive: Primitive | None = None
+        if cache_blob is None:
+            primitive = engine._primitives.get(self._key)
         outcome = "cache_hit"
         if primitive is None:
             compiled, built = engine.programs_compiled, engine.programs_built
@@ -234,12 +238,16 @@ class Descriptor(abc.ABC):
         return [lowering.problem for lowering in lowerings]
 
 
+def _is_absent(desc: MemoryDesc | None) -> bool:
+    """oneDNN says "no bias" with a descriptor of rank 0."""
+    return desc is None or (isinstance(desc, MemoryDesc) and not desc.dims)
+
+
 def _check_view(view: View) -> None:
     desc = view.desc
     if desc.dtype == DType.s64 and not view.argument.startswith("dropout_"):
         raise InvalidArguments(f"{view.argument} is s64, which serves only dropout's scalars")
-    repeats = any(axis.stride == 0 and axis.extent > 1 for axis in desc._axes)
-    if view.written and repeats and 0 not in desc.dims:
+    if view.written and any(axis.repeats for axis in desc._axes) and 0 not in desc.dims:
         raise InvalidArguments(
             f"{view.argument} has strides {desc.strides}: an output cannot have a stride of 0"
         )

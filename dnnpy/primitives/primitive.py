@@ -11,13 +11,22 @@ from .._devices import ForkState
 from .._engine import Stream, device_errors, driver_error, require_instance
 from .._errors import InvalidArguments
 from .._memory import Memory
-from .._programs import BuildError
+from .._programs import BuildError, ProgramText
 from .._verbose import verbose, warn
 from ..gpu.kernel import TICKETS
 from ..gpu.problem import Problem
 from .arguments import check_arguments, check_overlap, number_slot
 from .cache_blob import read_blob, write_blob
-from .call import Call, Events, Ready, SizedLaunch, enqueue_carefully, make_kernel, packer
+from .call import (
+    LAUNCH_LOCK,
+    Call,
+    Events,
+    Ready,
+    SizedLaunch,
+    enqueue_carefully,
+    make_kernel,
+    packer,
+)
 from .lowering import Lowering
 from .plan import Step, plan, scratch_layout
 
@@ -46,6 +55,8 @@ class Primitive:
         args = descriptor.args
         self._outputs = (*descriptor.outputs, *(("scratchpad",) if "scratchpad" in args else ()))
         self._in_place = {*descriptor._in_place, *(n for n in args if n.startswith("post_op_"))}
+        self._check_call = descriptor._check_call
+        self._unbuildable: set[tuple[ProgramText, ...]] = set()
         binaries, origin = ({}, "") if cache_blob is None else read_blob(cache_blob)
         with device_errors("creating a primitive"):
             for lowering in descriptor._state.lowerings:
@@ -57,6 +68,11 @@ class Primitive:
                 f"{engine._facts.name}; they were built from source"
             )
 
+    @property
+    def impl(self) -> str:
+        """The descriptor's kernel, or the one that took its place because it failed to build."""
+        return next(iter(self._built.values())).impl
+
     def execute(self, stream: Stream, wait_for: Events = None, **args: Any) -> cl.Event:
         """Queues the work, after the events in `wait_for`. The event returned covers all of it."""
         call, slots = self._checked(args)
@@ -64,7 +80,7 @@ class Primitive:
             self._check_stream(stream)
         if ForkState.unusable:
             ForkState.check()
-        with self._engine._launch_lock:
+        with LAUNCH_LOCK:
             try:
                 if len(call.launches) == 1 and not (stream._out_of_order or verbose.profile_exec):
                     launch = call.launches[0]
@@ -79,8 +95,11 @@ class Primitive:
                     event = self._enqueue(call, stream, ready, wait_for)
             except (cl.Error, TypeError, RuntimeError) as error:
                 raise _launch_error(error, wait_for) from error
-        for name in self._outputs:
-            args[name]._storage.writes[stream._id] = event
+            for name in self._outputs:
+                storage = args[name]._storage
+                if stream._id not in storage.writes:
+                    storage.forget_finished_writes()
+                storage.writes[stream._id] = event
         return event
 
     def bind(self, **args: Any) -> "BoundPrimitive":
@@ -111,20 +130,23 @@ class Primitive:
                 self._calls.clear()
             self._calls[key] = call
         slots: dict[str, Any] = {}
-        storages = set()
+        storages, memories = set(), 0
         for name, value in args.items():
             if isinstance(value, Memory):
                 slots[name] = value._slot
                 storages.add(value._storage)
+                memories += 1
             else:
                 slots[name] = number_slot(name, self.descriptor.args[name].dtype, value)
-        if len(storages) < len(args):
+        if len(storages) < memories:
             check_overlap(args, self._outputs, self._in_place)
+        if self._check_call:
+            self._check_call(args)
         return call, slots
 
     def _prepare(self, args: Mapping[str, Any]) -> Call:
         descriptor, state = self.descriptor, self.descriptor._state
-        descs = check_arguments(self._engine, state.args, state.numbers, args)
+        descs = check_arguments(self._engine, state.args, self._outputs, state.numbers, args)
         misaligned = {n for n, value in args.items() if not getattr(value, "_aligned", True)}
         routed = []
         for lowering, actual in zip(
@@ -158,15 +180,19 @@ class Primitive:
         selection = lowering.selection if problem is lowering.folded else lowering.select(problem)
         for kernel in selection.runnable:
             steps = plan(kernel, problem, facts)
+            texts = tuple(step.launch.text for step in steps)
+            if texts in self._unbuildable and kernel is not selection.runnable[-1]:
+                continue
             try:
                 programs = [
                     cache.get(text, binaries.get(cache.digest(text)) if binaries else None)
-                    for text in (step.launch.text for step in steps)
+                    for text in texts
                 ]
             except BuildError as error:
                 if kernel is selection.runnable[-1]:
                     raise
-                warn(f"{kernel.name} is passed over: {error}")
+                self._unbuildable.add(texts)
+                warn(f"{kernel.name} failed to build, and is passed over: {error.first_error}")
                 continue
             kernels = [make_kernel(p, s.launch.entry) for p, s in zip(programs, steps, strict=True)]
             built = self._built[problem] = _Built(kernel.name, steps, programs, kernels)
@@ -193,37 +219,36 @@ class BoundPrimitive:
     def __init__(self, primitive: Primitive, args: Mapping[str, Any]) -> None:
         self._primitive, self._args = primitive, args
         self._call, self._slots = primitive._checked(args)
-        self._writes = [args[name]._storage.writes for name in primitive._outputs]
+        self._storages = [args[name]._storage for name in primitive._outputs]
         self._ready: dict[Stream, tuple[list[Ready], list[Any]]] = {}
         self._direct: dict[Stream, Ready] = {}
 
     def __call__(self, stream: Stream, wait_for: Events = None) -> cl.Event:
-        try:
-            ready = self._direct.get(stream)
-            if ready is None or verbose.profile_exec or ForkState.unusable:
-                event = self._run(stream, wait_for)
-            else:
-                kernel, global_size, local_size = ready
-                event = enqueue_nd_range_kernel(
-                    stream.queue, kernel, global_size, local_size, None, wait_for
-                )
-        except (cl.Error, TypeError, RuntimeError) as error:
-            raise _launch_error(error, wait_for) from error
-        for writes in self._writes:
-            writes[stream._id] = event
+        if ForkState.unusable:
+            ForkState.check()
+        with LAUNCH_LOCK:
+            try:
+                ready = self._direct.get(stream)
+                if ready is None or verbose.profile_exec:
+                    if stream not in self._ready:
+                        self._set_up_for(stream)
+                    launches = self._ready[stream][0]
+                    event = self._primitive._enqueue(self._call, stream, launches, wait_for)
+                else:
+                    kernel, global_size, local_size = ready
+                    event = enqueue_nd_range_kernel(
+                        stream.queue, kernel, global_size, local_size, None, wait_for
+                    )
+            except (cl.Error, TypeError, RuntimeError) as error:
+                raise _launch_error(error, wait_for) from error
+            for storage in self._storages:
+                storage.writes[stream._id] = event
         return event
 
-    def _run(self, stream: Stream, wait_for: Events) -> cl.Event:
-        ForkState.check()
-        primitive, call = self._primitive, self._call
-        if stream not in self._ready:
-            primitive._check_stream(stream)
-        with primitive._engine._launch_lock:
-            if stream not in self._ready:
-                self._set_up_for(stream)
-            return primitive._enqueue(call, stream, self._ready[stream][0], wait_for)
-
     def _set_up_for(self, stream: Stream) -> None:
+        self._primitive._check_stream(stream)
+        for storage in self._storages:
+            storage.forget_finished_writes()
         if len(self._ready) >= _REMEMBERED_STREAMS:
             self._ready.clear()
             self._direct.clear()

@@ -52,10 +52,15 @@ class ReorderDesc(Descriptor):
 
 
 def reorder(stream: Stream, memory: Memory, desc: MemoryDesc) -> Memory:
-    """A new memory with the values of `memory` in `desc`'s layout and type, made on the device."""
+    """A new memory with the values of `memory` in `desc`'s layout and type, made on the device.
+
+    A memory of another context comes over through the host first.
+    """
     for name, value, expected in (("stream", stream, Stream), ("memory", memory, Memory)):
         require_instance(name, value, expected)
     primitive = ReorderDesc(stream.engine, memory.desc, desc).create()
+    if memory.engine.context != stream.engine.context:
+        memory = Memory.from_numpy(stream.engine, memory.numpy(), memory.desc)
     result = Memory(stream.engine, desc)
     primitive.execute(stream, src=memory, dst=result)
     return result

@@ -43,7 +43,7 @@ INLINE uchar get_nibble(global const uchar* bytes, long i) {
     return bytes[i >> 1] >> (i & 1) * 4 & 15;
 }
 INLINE uchar8 get_nibbles8(global const uchar* bytes) {
-    const uchar4 v = vload4(0, bytes);
+    const uchar4 v = (uchar4)(bytes[0], bytes[1], bytes[2], bytes[3]);
     return v.s00112233 >> (uchar8)(0, 4, 0, 4, 0, 4, 0, 4) & (uchar)15;
 }
 // No other work-item may write the other half of the byte in the same launch.
@@ -70,7 +70,11 @@ INLINE void put_nibble(global uchar* bytes, long i, uchar code) {
 #define decode8_bf16(v) as_float8(convert_uint8(v) << 16)
 
 INLINE float decode_f16(ushort v) { return vload_half(0, (const half*)&v); }
+#ifdef __F16C__  // PoCL, whose vload_half8 is a function call
+INLINE float8 decode8_f16(ushort8 v) { return __builtin_ia32_vcvtph2ps256(as_short8(v)); }
+#else
 INLINE float8 decode8_f16(ushort8 v) { return vload_half8(0, (const half*)&v); }
+#endif
 #define decode_f8_e5m2(v) decode_f16((ushort)(v) << 8)
 #define decode8_f8_e5m2(v) decode8_f16(convert_ushort8(v) << 8)
 
