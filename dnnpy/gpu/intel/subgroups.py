@@ -11,6 +11,7 @@ _EXTENSIONS = (
     "cl_intel_required_subgroup_size",
     "cl_intel_subgroups_short",
     "cl_intel_subgroups_char",
+    "cl_khr_fp16",
 )
 
 
