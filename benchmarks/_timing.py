@@ -14,6 +14,8 @@ import time
 import numpy as np
 import pyopencl as cl
 
+from dnnpy._launch import launch_arguments, launch_failure
+
 COLD_BYTES = 400 * 2**20
 _KERNELS = """
 kernel void spin(global uint* out, uint turns) {
@@ -117,6 +119,17 @@ def _random_buffers(stream, nbytes, count):
     return buffers
 
 
+def eventless(kernel, global_size, local_size):
+    """A call that launches a pyopencl kernel as a bound primitive would: with no event."""
+    arguments = launch_arguments(kernel, global_size, local_size)
+
+    def call(stream, kept_alive=kernel):
+        if status := stream._launch(*arguments):
+            raise launch_failure(status)
+
+    return call
+
+
 def time_plain_read(stream, nbytes):
     """The time of a kernel that only reads `nbytes`."""
     program, _, word = _tools(stream.engine.context)
@@ -126,7 +139,7 @@ def time_plain_read(stream, nbytes):
     def reader(buffer):
         kernel = cl.Kernel(program, "read_all")
         kernel.set_args(buffer, word, np.uint32(nbytes // 16))
-        return lambda stream: cl.enqueue_nd_range_kernel(stream.queue, kernel, size, (256,))
+        return eventless(kernel, size, (256,))
 
     return time_opencl(stream, [reader(buffer) for buffer in buffers])
 

@@ -10,6 +10,7 @@ from ._errors import Error as Error
 from ._errors import InvalidArguments as InvalidArguments
 from ._errors import Unimplemented as Unimplemented
 from ._extents import RUNTIME as RUNTIME
+from ._launch import Pending as Pending
 from ._memory import Memory as Memory
 from ._memory_desc import MemoryDesc as MemoryDesc
 from ._verbose import set_verbose as set_verbose

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+from collections.abc import Iterator
 
 import attrs
 import pyopencl as cl
@@ -39,6 +40,20 @@ class ForkState:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=ForkState._after_fork)
+
+
+@contextlib.contextmanager
+def device_errors(action: str) -> Iterator[None]:
+    ForkState.check()
+    try:
+        yield
+    except cl.Error as error:
+        raise driver_error(action, error, isinstance(error, cl.MemoryError)) from error
+
+
+def driver_error(action: str, detail: object, is_memory: bool) -> DeviceError:
+    cause = "the device is out of memory" if is_memory else "driver error"
+    return DeviceError(f"{action} failed: {cause} ({detail})")
 
 
 def devices() -> list[cl.Device]:

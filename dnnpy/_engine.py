@@ -1,34 +1,19 @@
 """The engine (a device in a context) and the stream (a queue on it)."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from ._devices import ForkState, facts_of, find_device
+from ._devices import ForkState, device_errors, facts_of, find_device
 from ._errors import DeviceError, InvalidArguments
+from ._launch import Pending, launcher
 from ._lru import LruCache
 from ._programs import ProgramCache
 from ._verbose import verbose
 
 TICKET_COUNT = 16384
-
-
-@contextlib.contextmanager
-def device_errors(action: str) -> Iterator[None]:
-    ForkState.check()
-    try:
-        yield
-    except cl.Error as error:
-        raise driver_error(action, error) from error
-
-
-def driver_error(action: str, error: Exception) -> DeviceError:
-    cause = "the device is out of memory" if isinstance(error, cl.MemoryError) else "driver error"
-    return DeviceError(f"{action} failed: {cause} ({error})")
 
 
 class Engine:
@@ -127,17 +112,18 @@ class Stream:
     def _adopt(self, engine: Engine, queue: cl.CommandQueue) -> None:
         self.engine, self.queue = engine, queue
         self._id: int = queue.int_ptr
+        self._pending = Pending(queue)
         properties = cl.command_queue_properties
         self._out_of_order = bool(queue.properties & properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
         self._profiles = bool(queue.properties & properties.PROFILING_ENABLE)
+        self._launch = None if self._out_of_order else launcher(queue)
         self._scratch: cl.Buffer | None = None
         self._scratch_size = 0
         self._tickets: cl.Buffer | None = None
 
     def wait(self) -> None:
         """Blocks until all work on the stream is done."""
-        with device_errors("waiting for the stream"):
-            self.queue.finish()
+        self._pending.wait()
 
     def _scratch_buffer(self, nbytes: int) -> cl.Buffer:
         """One scratchpad serves every primitive on the stream, as they run one after another."""

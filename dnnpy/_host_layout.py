@@ -32,7 +32,8 @@ def _from_dlpack(tensor: Any) -> NDArray[Any]:
     # numpy's DLPack import knows no bfloat16 or float8, so they cross as their bits.
     if extended := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
         bits = getattr(torch, f"int{tensor.itemsize * 8}")
-        return np.from_dlpack(tensor.view(bits)).view(np.dtype(extended))
+        values: NDArray[Any] = np.from_dlpack(tensor.view(bits)).view(extended)
+        return values
     return np.from_dlpack(tensor)
 
 

@@ -10,10 +10,12 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from . import _host_layout
+from ._devices import device_errors
 from ._dtypes import as_dtype, byte_count
-from ._engine import Engine, Stream, device_errors, require_instance
+from ._engine import Engine, Stream, require_instance
 from ._errors import InvalidArguments
 from ._extents import as_integer
+from ._launch import LAUNCH_LOCK, Pending
 from ._memory_desc import MemoryDesc, require_desc
 
 VECTOR_BITS = 128
@@ -26,7 +28,7 @@ class Storage:
     _lock = threading.Lock()
 
     def __init__(self) -> None:
-        self.writes: dict[int, cl.Event] = {}
+        self.writes: dict[int, cl.Event | Pending] = {}
         """The last write from each queue. It changes only under the launch lock."""
 
     @classmethod
@@ -34,11 +36,16 @@ class Storage:
         with cls._lock:
             return cls._by_address.setdefault(buffer.int_ptr, cls())
 
-    def forget_finished_writes(self) -> None:
-        """An event keeps its queue alive, and a server may make a stream for each request."""
-        for queue, event in list(self.writes.items()):
-            if event.command_execution_status == cl.command_execution_status.COMPLETE:
-                del self.writes[queue]
+    def unfinished_writes(self) -> list[cl.Event]:
+        """Forgets the others: each keeps its queue alive, and a server may make many streams."""
+        events = {}
+        for queue, write in self.writes.items():
+            event = write.event() if isinstance(write, Pending) else write
+            if event.command_execution_status != cl.command_execution_status.COMPLETE:
+                events[queue] = event
+        self.writes.clear()
+        self.writes.update(events)
+        return list(events.values())
 
 
 class _Region:
@@ -239,7 +246,9 @@ class Memory:
         begin, end = self._byte_range()
         raw = np.empty(end - begin, np.uint8)
         with device_errors("reading a memory"):
-            for event in list(self._storage.writes.values()):
+            with LAUNCH_LOCK:
+                writes = self._storage.unfinished_writes()
+            for event in writes:
                 event.wait()
             queue = self._engine._transfer_queue
             cl.enqueue_copy(queue, raw, self._region.handle, src_offset=begin)

@@ -186,7 +186,7 @@ class _Call:
         try:
             copied = cl.enqueue_copy(queue, self._src.buffer, _bits(input), is_blocking=False)
             done = self._bound(stream, wait_for=[copied])
-            cl.enqueue_copy(queue, _bits(result), self._dst.buffer, wait_for=[done])
+            cl.enqueue_copy(queue, _bits(result), self._dst.buffer, wait_for=[done.event()])
         except cl.Error as error:
             raise DeviceError(f"copying a layer's input or result failed: {error}") from error
 

@@ -3,27 +3,24 @@
 import pickle
 import sqlite3
 import struct
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
 from .._engine import Stream
+from .._errors import InvalidArguments
 from .._extents import Dims
+from .._launch import Pending
 from .._verbose import warn
 from ..gpu.kernel import TICKETS
 from .arguments import Slot
 
-Events = Sequence[cl.Event] | None
+Events = Sequence[cl.Event | Pending] | None
 Ready = tuple[cl.Kernel, Dims, Dims]
 """A kernel with its arguments set, and its global and local size."""
-
-LAUNCH_LOCK = threading.Lock()
-"""Held from setting a kernel's arguments until a call's last launch is queued and recorded, because
-threads share kernels, and the calls on a stream share its scratchpad."""
 
 
 class SizedLaunch(NamedTuple):
@@ -33,6 +30,8 @@ class SizedLaunch(NamedTuple):
     """Shared between calls, under LAUNCH_LOCK."""
     global_size: Dims
     local_size: Dims
+    eventless: tuple[Any, ...]
+    """The same three, as `Stream._launch` takes them."""
     names: tuple[str, ...]
     pack: Callable[..., bytes]
     values: tuple[int, ...]
@@ -87,10 +86,25 @@ class Call(NamedTuple):
         return slots
 
 
+def as_events(wait_for: Events) -> list[cl.Event]:
+    if not isinstance(wait_for, Iterable):
+        raise InvalidArguments(f"wait_for={wait_for!r} must be a list of events")
+    events = [each.event() if isinstance(each, Pending) else each for each in wait_for]
+    for event in events:
+        if not isinstance(event, cl.Event):
+            raise InvalidArguments(
+                f"wait_for holds {event!r}: it takes pyopencl events and what bound calls return"
+            )
+    return events
+
+
 def enqueue_carefully(
-    stream: Stream, launches: Any, wait_for: Events, report: Callable[[float], None] | None
+    stream: Stream,
+    launches: Iterable[Ready],
+    wait_for: list[cl.Event] | None,
+    report: Callable[[float], None] | None,
 ) -> cl.Event:
-    """Queues `launches`, an iterable of Ready, on any kind of queue, and may time them."""
+    """Queues `launches` on any kind of queue, and may time them."""
     queue = stream.queue
     if report:
         queue.finish()

@@ -1,5 +1,6 @@
 """A compiled primitive, and a call of it with the arguments bound."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -7,9 +8,10 @@ import attrs
 import pyopencl as cl
 from pyopencl import enqueue_nd_range_kernel
 
-from .._devices import ForkState
-from .._engine import Stream, device_errors, driver_error, require_instance
+from .._devices import ForkState, device_errors, driver_error
+from .._engine import Stream, require_instance
 from .._errors import InvalidArguments
+from .._launch import LAUNCH_LOCK, Enqueue, Pending, launch_arguments, launch_failure
 from .._memory import Memory
 from .._programs import BuildError, ProgramText
 from .._verbose import verbose, warn
@@ -18,11 +20,11 @@ from ..gpu.problem import Problem
 from .arguments import check_arguments, check_overlap, number_slot
 from .cache_blob import read_blob, write_blob
 from .call import (
-    LAUNCH_LOCK,
     Call,
     Events,
     Ready,
     SizedLaunch,
+    as_events,
     enqueue_carefully,
     make_kernel,
     packer,
@@ -80,26 +82,33 @@ class Primitive:
             self._check_stream(stream)
         if ForkState.unusable:
             ForkState.check()
+        events = None if wait_for is None else as_events(wait_for)
+        scratchpad = args.get("scratchpad")
         with LAUNCH_LOCK:
             try:
-                if len(call.launches) == 1 and not (stream._out_of_order or verbose.profile_exec):
-                    launch = call.launches[0]
-                    if call.uses_stream_memory:
-                        slots.update(call.stream_slots(stream, launch, args.get("scratchpad")))
-                    launch.set_arguments(launch.kernel, slots)
-                    event = enqueue_nd_range_kernel(
-                        stream.queue, launch.kernel, launch[3], launch[4], None, wait_for
-                    )
+                if call.launches and stream._launch and not verbose.profile_exec:
+                    last = call.launches[-1]
+                    for launch in call.launches:
+                        if call.uses_stream_memory:
+                            slots.update(call.stream_slots(stream, launch, scratchpad))
+                        launch.set_arguments(launch.kernel, slots)
+                        if launch is last or events:
+                            event = enqueue_nd_range_kernel(
+                                stream.queue, launch.kernel, launch[3], launch[4], None, events
+                            )
+                            events = None
+                        elif status := stream._launch(*launch.eventless):
+                            raise launch_failure(status)
                 else:
-                    ready = _set_up(call, stream, slots, args.get("scratchpad"), own_kernels=False)
-                    event = self._enqueue(call, stream, ready, wait_for)
-            except (cl.Error, TypeError, RuntimeError) as error:
-                raise _launch_error(error, wait_for) from error
-            for name in self._outputs:
-                storage = args[name]._storage
-                if stream._id not in storage.writes:
-                    storage.forget_finished_writes()
-                storage.writes[stream._id] = event
+                    ready = _set_up(call, stream, slots, scratchpad, own_kernels=False)
+                    event = self._enqueue(call, stream, ready, events)
+                for name in self._outputs:
+                    storage = args[name]._storage
+                    if stream._id not in storage.writes:
+                        storage.unfinished_writes()
+                    storage.writes[stream._id] = event
+            except cl.Error as error:
+                raise _launch_error(error) from error
         return event
 
     def bind(self, **args: Any) -> "BoundPrimitive":
@@ -206,11 +215,20 @@ class Primitive:
         if stream.engine.context != engine.context or stream.engine.device != engine.device:
             raise InvalidArguments(f"stream belongs to another context or device than {engine}")
 
-    def _enqueue(self, call: Call, stream: Stream, ready: Any, wait_for: Events) -> cl.Event:
+    def _enqueue(
+        self, call: Call, stream: Stream, ready: Any, wait_for: list[cl.Event] | None
+    ) -> cl.Event:
         def report(milliseconds: float) -> None:
             self._engine._log(self.descriptor._kind, f"exec,{call.info()},{milliseconds:g}")
 
         return enqueue_carefully(stream, ready, wait_for, report if verbose.profile_exec else None)
+
+
+class _OnStream(NamedTuple):
+    eventless: list[Enqueue]
+    ready: list[Ready]
+    slots: list[Any]
+    """Setting an argument does not keep its buffer alive, and the stream may outgrow its own."""
 
 
 class BoundPrimitive:
@@ -220,45 +238,47 @@ class BoundPrimitive:
         self._primitive, self._args = primitive, args
         self._call, self._slots = primitive._checked(args)
         self._storages = [args[name]._storage for name in primitive._outputs]
-        self._ready: dict[Stream, tuple[list[Ready], list[Any]]] = {}
-        self._direct: dict[Stream, Ready] = {}
+        self._on_stream: dict[Stream, _OnStream] = {}
 
-    def __call__(self, stream: Stream, wait_for: Events = None) -> cl.Event:
+    def __call__(self, stream: Stream, wait_for: Events = None) -> Pending:
+        """Queues the work, after `wait_for`. It makes no event, since those cost device time."""
         if ForkState.unusable:
             ForkState.check()
+        events = None if wait_for is None else as_events(wait_for)
         with LAUNCH_LOCK:
             try:
-                ready = self._direct.get(stream)
-                if ready is None or verbose.profile_exec:
-                    if stream not in self._ready:
-                        self._set_up_for(stream)
-                    launches = self._ready[stream][0]
-                    event = self._primitive._enqueue(self._call, stream, launches, wait_for)
+                try:
+                    eventless, ready, _ = self._on_stream[stream]
+                except (KeyError, TypeError):
+                    eventless, ready, _ = self._set_up_for(stream)
+                if events or verbose.profile_exec or not eventless:
+                    self._primitive._enqueue(self._call, stream, ready, events)
                 else:
-                    kernel, global_size, local_size = ready
-                    event = enqueue_nd_range_kernel(
-                        stream.queue, kernel, global_size, local_size, None, wait_for
-                    )
-            except (cl.Error, TypeError, RuntimeError) as error:
-                raise _launch_error(error, wait_for) from error
+                    for enqueue in eventless:
+                        if status := enqueue():
+                            raise launch_failure(status)
+            except cl.Error as error:
+                raise _launch_error(error) from error
+            pending = stream._pending
             for storage in self._storages:
-                storage.writes[stream._id] = event
-        return event
+                storage.writes[stream._id] = pending
+        return pending
 
-    def _set_up_for(self, stream: Stream) -> None:
+    def _set_up_for(self, stream: Stream) -> _OnStream:
         self._primitive._check_stream(stream)
         for storage in self._storages:
-            storage.forget_finished_writes()
-        if len(self._ready) >= _REMEMBERED_STREAMS:
-            self._ready.clear()
-            self._direct.clear()
+            if stream._id not in storage.writes:
+                storage.unfinished_writes()
+        if len(self._on_stream) >= _REMEMBERED_STREAMS:
+            self._on_stream.clear()
         slots = dict(self._slots)
         scratchpad = self._args.get("scratchpad")
         ready = list(_set_up(self._call, stream, slots, scratchpad, own_kernels=True))
-        # Setting an argument does not keep its buffer alive, and the stream may outgrow its own.
-        self._ready[stream] = ready, list(slots.values())
-        if len(ready) == 1 and not stream._out_of_order:
-            self._direct[stream] = ready[0]
+        eventless: list[Enqueue] = []
+        if launch := stream._launch:
+            eventless += (functools.partial(launch, *launch_arguments(*each)) for each in ready)
+        self._on_stream[stream] = _OnStream(eventless, ready, list(slots.values()))
+        return self._on_stream[stream]
 
 
 def _set_up(
@@ -287,6 +307,7 @@ def _sized_launches(
                 kernel,
                 global_size,
                 local_size,
+                launch_arguments(kernel, global_size, local_size),
                 tuple(launch.buffers),
                 packer(len(launch.buffers) + len(launch.values)),
                 tuple(value(problem) for value in launch.values),
@@ -303,9 +324,5 @@ def _with_misaligned(problem: Problem, arguments: set[str]) -> Problem:
     )
 
 
-def _launch_error(error: Exception, wait_for: Any) -> Exception:
-    if isinstance(error, cl.Error):
-        return driver_error("a launch", error)
-    return InvalidArguments(
-        f"a call takes a dnnpy.Stream, and wait_for={wait_for!r} must be a list of events"
-    )
+def _launch_error(error: cl.Error) -> Exception:
+    return driver_error("a launch", error, isinstance(error, cl.MemoryError))
