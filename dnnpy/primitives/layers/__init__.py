@@ -1,5 +1,16 @@
-"""The primitives that stand between the gemms of a model."""
+"""The primitives that stand between the gemms of a model, and a pool for their temporaries."""
 
 from .elementwise import BinaryDesc, EltwiseBackwardDesc, EltwiseDesc
+from .pool import Pool
+from .rope import RopeDesc
+from .rows import RmsNormDesc, SoftmaxDesc
 
-__all__ = ["BinaryDesc", "EltwiseBackwardDesc", "EltwiseDesc"]
+__all__ = [
+    "BinaryDesc",
+    "EltwiseBackwardDesc",
+    "EltwiseDesc",
+    "Pool",
+    "RmsNormDesc",
+    "RopeDesc",
+    "SoftmaxDesc",
+]

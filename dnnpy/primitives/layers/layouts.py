@@ -13,7 +13,7 @@ from ..._memory_desc import MemoryDesc, require_desc
 from ...attrs.attr import Attr
 from ...gpu.problem import MAX_INDEX
 from ...gpu.view import View
-from ..side_views import Descs, dst_mode, side_views
+from ..side_views import Descs, broadcast_view, dst_mode, side_views
 
 Views = Mapping[str, View]
 
@@ -103,3 +103,8 @@ def in_memory_order(views: Views) -> Views:
 def _flattened(view: View) -> View:
     desc = MemoryDesc((math.prod(view.desc.dims),), view.dtype)
     return attrs.evolve(view, desc=desc, extents=(math.prod(view.extents),), groups=(1,))
+
+
+def index_view(name: str, extents: Dims) -> View:
+    """One s32 value, which a call may give as a Python number."""
+    return broadcast_view(name, MemoryDesc((1,) * len(extents), "s32"), extents)

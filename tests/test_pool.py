@@ -1,0 +1,61 @@
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import dnnpy as dnn
+from dnnpy import MemoryDesc
+
+
+def test_a_steady_loop_reuses_its_buffers(engine, stream):
+    pool, desc = dnn.Pool(stream), MemoryDesc((1000,), "f32")
+    add_one = dnn.EltwiseDesc(engine, "linear", desc, alpha=1, beta=1).create()
+    x = dnn.Memory.from_numpy(engine, np.arange(1000), desc)
+    sizes = []
+    for _ in range(50):
+        y = pool.memory(desc)
+        add_one.execute(stream, src=x, dst=y)
+        x = y
+        sizes.append(pool.nbytes)
+    np.testing.assert_array_equal(x.numpy(), np.arange(1000) + 50)
+    assert set(sizes[1:]) == {2 * sizes[0]}
+    del x, y
+    pool.release()
+    assert pool.nbytes == 0
+
+
+def test_a_view_keeps_its_buffer_out_of_the_pool(stream):
+    pool, desc = dnn.Pool(stream), MemoryDesc((8,), "s32")
+    view = pool.memory(desc).submemory((4,), (2,))
+    assert pool.memory(desc).buffer.int_ptr != view.buffer.int_ptr
+
+
+def test_memories_lie_apart_in_one_buffer(stream, rng):
+    descs = [MemoryDesc((3, 5), "u4"), MemoryDesc((0,), "f32"), MemoryDesc((300,), "f16")]
+    descs.append(MemoryDesc((9, 40), "f32").submemory((2, 40), (7, 0)))
+    memories = dnn.Pool(stream).memories(*descs, descs[0])
+    values = [rng.integers(0, 16, memory.desc.dims) for memory in memories]
+    for memory, value in zip(memories, values, strict=True):
+        memory.write(stream, value)
+    stream.wait()
+    for memory, value in zip(memories, values, strict=True):
+        assert memory.buffer is memories[0].buffer
+        assert memory.offset % 16 == 0
+        np.testing.assert_array_equal(memory.numpy().astype(int), value)
+
+
+def test_reused_padding_is_zero(stream):
+    pool = dnn.Pool(stream)
+    pool.memory(MemoryDesc((16,), "f32")).write(stream, np.ones(16))
+    size = pool.nbytes
+    padded, raw = pool.memory(MemoryDesc((3,), "f32", "A16a")), np.empty(16, np.float32)
+    cl.enqueue_copy(stream.queue, raw, padded.buffer)
+    assert pool.nbytes == size
+    assert not raw[3:].any()
+
+
+def test_bad_requests(stream):
+    pool = dnn.Pool(stream)
+    with pytest.raises(dnn.InvalidArguments, match="RUNTIME"):
+        pool.memory(MemoryDesc((dnn.RUNTIME,), "f32"))
+    with pytest.raises(dnn.DeviceError, match=str(2**50)):
+        pool.memory(MemoryDesc((2**50,), "u8"))
