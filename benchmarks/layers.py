@@ -1,0 +1,64 @@
+"""The bandwidth of the small primitives, beside the driver's copy of as many bytes.
+
+python benchmarks/layers.py [--dtypes f32 f16 bf16] [--tokens 8192]
+"""
+
+import argparse
+
+import numpy as np
+import pyopencl as cl
+from _timing import time_device_copy, time_opencl
+
+import dnnpy as dnn
+from dnnpy import MemoryDesc
+
+WIDTH, HEAD = 4096, 128
+
+
+def cases(engine, dtype, tokens):
+    """Each with the number of whole tensors that it reads or writes."""
+    x, row = MemoryDesc((tokens, WIDTH), dtype), MemoryDesc((WIDTH,), dtype)
+    heads = x.reshape((tokens, WIDTH // HEAD, HEAD))
+    table = MemoryDesc((tokens, HEAD // 2), "f32")
+    return {
+        "binary add": (dnn.BinaryDesc(engine, "add", x, x, x), 3),
+        "eltwise swish": (dnn.EltwiseDesc(engine, "swish", x, alpha=1), 2),
+        "swish backward": (dnn.EltwiseBackwardDesc(engine, "swish", x, x, alpha=1), 3),
+        "softmax": (dnn.SoftmaxDesc(engine, x, scale=0.125), 2),
+        "rms norm": (dnn.RmsNormDesc(engine, x, row), 2),
+        "rope": (dnn.RopeDesc(engine, heads, table, table, token_axis=0), 2),
+    }
+
+
+def random_memory(stream, desc):
+    """Repeats a short random pattern, which is quicker than converting a whole tensor."""
+    pattern = np.random.default_rng(0).normal(size=32).astype(desc.dtype.numpy).view(np.uint8)
+    memory = dnn.Memory(stream.engine, desc)
+    cl.enqueue_fill_buffer(stream.queue, memory.buffer, pattern, 0, desc.nbytes)
+    return memory
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--dtypes", nargs="+", default=["f32", "f16", "bf16"])
+    parser.add_argument("--tokens", type=int, default=16384)
+    options = parser.parse_args()
+    stream = dnn.Stream(dnn.Engine())
+    print(stream.engine.device.name)
+    for dtype in options.dtypes:
+        nbytes = MemoryDesc((options.tokens, WIDTH), dtype).nbytes
+        copy = 2 * nbytes / time_device_copy(stream, nbytes) / 1000
+        print(f"{dtype:5}{'copy':16}{copy:8.1f} GB/s")
+        for name, (pd, tensors) in cases(stream.engine, dtype, options.tokens).items():
+            args = {
+                argument: 0 if argument == "position" else random_memory(stream, desc)
+                for argument, desc in pd.args.items()
+            }
+            speed = tensors * nbytes / time_opencl(stream, [pd.create().bind(**args)]) / 1000
+            print(
+                f"{dtype:5}{name:16}{speed:8.1f} GB/s {speed / copy:5.2f}x  {pd.impl}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
