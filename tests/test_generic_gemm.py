@@ -71,6 +71,8 @@ def test_every_tile(engine, rng, monkeypatch, index):
     [
         (TILED, (24, 528, 40), "f16:f16:f16", "ab:ab:ab"),
         (TILED, (19, 37, 21), "f64:f32:f64", "Ab4a:BA4a8b2a:AB4a4b"),
+        (TILED, (10, 1, 20), "f32:f32:f32", "ab:ab:ab"),
+        (GEMV, (10, 1, 1), "f32:f32:f32", "ab:ab:ab"),
         (GEMV, (1, 1096, 72), "f16:f16:f16", "ab:ba:ab"),
         (GEMV, (3, 4500, 21), "bf16:bf16:f32", "ab:ab:ab"),
         (GEMV, (45, 77, 1), "f32:f8_e4m3:f32", "ab:ab:ab"),

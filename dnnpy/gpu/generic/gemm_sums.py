@@ -60,8 +60,8 @@ def lies_along_k(problem: GemmProblem, operand: str) -> bool:
     view = problem.views[operand]
 
     def distance(axis: int) -> float:
-        stride = view.axes[axis].digits[-1].stride
-        return stride if view.varies(axis) and stride != RUNTIME else float("inf")
+        stride = view.axes[axis].digits[-1].stride if view.varies(axis) else RUNTIME
+        return float("inf") if stride == RUNTIME else stride
 
     return distance(-1) <= distance(-2) if operand == "src" else distance(-2) < distance(-1)
 
