@@ -175,21 +175,24 @@ def epilogue(x, values, attr):
 
 def assert_within(result, exact, error, values, attr, dtype):
     """Each element must be a rounding of the epilogue of something within `error` of `exact`."""
-    # A post-op such as swish may have its extreme inside the interval.
-    sides = np.linspace(-1, 1, 9 if attr.post_ops else 3)
-    ends = np.stack([epilogue(exact + side * error, values, attr) for side in sides])
-    slack = np.abs(np.nan_to_num(ends, posinf=0, neginf=0)).max(axis=0) * 4e-6
-    slack += 2e-6 * bool(attr.post_ops)
-    low, high = rounded(ends.min(axis=0) - slack, dtype), rounded(ends.max(axis=0) + slack, dtype)
-    may_be_nan = np.isnan(low) | np.isnan(high)
-    is_right = ((low <= result) & (result <= high)) | (may_be_nan & np.isnan(result))
-    is_right |= (np.isnan(low) & (result <= high)) | (np.isnan(high) & (low <= result))
-    if not is_right.all():
-        at = tuple(int(index) for index in np.argwhere(~is_right)[0])
-        raise AssertionError(
-            f"{np.count_nonzero(~is_right)} of {is_right.size} elements are wrong; at {at} "
-            f"the result is {result[at]}, not in [{low[at]}, {high[at]}]"
-        )
+    # A post-op such as swish may have its extreme inside the interval, between coarse samples.
+    for samples in (9, 129) if attr.post_ops else (3,):
+        sides = np.linspace(-1, 1, samples)
+        ends = np.stack([epilogue(exact + side * error, values, attr) for side in sides])
+        slack = np.abs(np.nan_to_num(ends, posinf=0, neginf=0)).max(axis=0) * 4e-6
+        slack += 2e-6 * bool(attr.post_ops)
+        low = rounded(ends.min(axis=0) - slack, dtype)
+        high = rounded(ends.max(axis=0) + slack, dtype)
+        may_be_nan = np.isnan(low) | np.isnan(high)
+        is_right = ((low <= result) & (result <= high)) | (may_be_nan & np.isnan(result))
+        is_right |= (np.isnan(low) & (result <= high)) | (np.isnan(high) & (low <= result))
+        if is_right.all():
+            return
+    at = tuple(int(index) for index in np.argwhere(~is_right)[0])
+    raise AssertionError(
+        f"{np.count_nonzero(~is_right)} of {is_right.size} elements are wrong; at {at} "
+        f"the result is {result[at]}, not in [{low[at]}, {high[at]}]"
+    )
 
 
 def gemm_error(src, weights, src_dtype, attr):

@@ -92,3 +92,5 @@ DENSE = {
     "two-way broadcast": batched((2, 1, 70, 72), (1, 3, 72, 40), (2, 3, 70, 40)),
     "broadcast copies": batched((2, 1, 70, 33), (1, 3, 33, 41), (2, 3, 70, 41)),
 }  # fmt: skip
+
+CASES = PACKED | DENSE

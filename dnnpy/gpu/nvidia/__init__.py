@@ -3,6 +3,7 @@
 from ..kernel import Kernel
 from ..problem import GemmProblem
 from .decode import MmaDecode
+from .mma import Mma
 from .wgmma import Wgmma
 
-GEMM: tuple[Kernel[GemmProblem], ...] = (MmaDecode(), Wgmma())
+GEMM: tuple[Kernel[GemmProblem], ...] = (MmaDecode(), Wgmma(), Mma())

@@ -97,14 +97,16 @@ INLINE void copy_box(uint to, global const void* map, int4 at, uint arrival) {
 
 // Describes a swizzled operand to wgmma: groups of 8 lines of 128 bytes are 1024 bytes apart. Where
 // K is not innermost, each further 128 bytes of M or N lie 64 lines on.
-INLINE ulong matrix_descriptor(uint address) {
-    return (address & 0x3ffff) >> 4 | (8192UL >> 4) << 16 | (1024UL >> 4) << 32 | 1UL << 62;
+// Only the low word varies, and adding 1 to it moves 16 bytes on.
+INLINE uint matrix_descriptor(uint address) {
+    return uniform((address & 0x3ffff) >> 4 | (8192 >> 4) << 16);
 }
+#define whole_descriptor(low) as_ulong((uint2)(low, 1024 >> 4 | 1 << 30))
 
 #define wgmma_fence() __asm__ volatile(SM90A "wgmma.fence.sync.aligned;\n" ::: "memory")
 #define wgmma_commit() __asm__ volatile(SM90A "wgmma.commit_group.sync.aligned;\n" ::: "memory")
 #define wgmma_wait(pending) \
-    __asm__ volatile(SM90A "wgmma.wait_group.sync.aligned " #pending ";\n" ::: "memory")
+    __asm__ volatile(SM90A "wgmma.wait_group.sync.aligned " EXPANDED_STRING(pending) ";\n" ::: "memory")
 
 // Keeps the compiler from moving a use of the sums across the instructions above.
 INLINE void pin(sum_t* sums, int count) {

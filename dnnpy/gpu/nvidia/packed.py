@@ -92,6 +92,37 @@ def define_half(source: Source[GemmProblem], dtype: DType) -> None:
     source.define(HALF=f'"{dtype}"', IS_BF16=dtype == DType.bf16)
 
 
+def declare_quads(source: Source[GemmProblem], problem: GemmProblem) -> None:
+    for name, neutral in zip(PARAMETERS, (1, 0), strict=True):
+        source.code(_quad_macros(name, problem.views.get(name), neutral))
+
+
+def _quad_macros(name: str, view: View | None, neutral: int) -> str:
+    """`_quad` loads the bits of a lane's four columns, and `_of_quad` decodes one of them.
+
+    They are apart so that nothing waits for the load until the value is needed.
+    """
+    if view is None:
+        load, value = "(uint4)0", str(neutral)
+    else:
+        bits, padded = view.dtype.bits, view.axes[-1].padded
+        if view.is_aligned(-1, 4) and padded % 4 == 0:
+            word = {4: "ushort", 8: "uint", 16: "uint2", 32: "uint4"}[bits]
+            at = f"(global const {word}*){name}_ptr + {name}_offset(b, k, min(n, {padded - 4})) / 4"
+            load = f"(uint4)(*({at}){', 0' * (4 - max(1, bits // 8))})"
+        else:
+            cast = "as_uint" if view.dtype == DType.f32 else "(uint)"
+            gets = (f"{name}_get({name}_offset(b, k, min(n + {r}, N - 1)))" for r in range(4))
+            load, bits = f"(uint4)({', '.join(f'{cast}({get})' for get in gets)})", 32
+        words = [f"(q).s{r * bits // 32} >> {r * bits % 32}" for r in range(4)]
+        word = (
+            f"((r) == 0 ? {words[0]} : (r) == 1 ? {words[1]} : (r) == 2 ? {words[2]} : {words[3]})"
+        )
+        raw = f"as_float({word})" if view.dtype == DType.f32 else f"({name}_t){word}"
+        value = f"decode_{view.dtype}({raw}{' & 15' * (bits == 4)})"
+    return f"#define {name}_quad(b, k, n) {load}\n#define {name}_of_quad(q, r) {value}"
+
+
 def _tagged(view: View, pattern: str) -> MemoryDesc:
     *batch, k, n = list(AXIS_LETTERS[: len(view.extents)])
     tag = "".join(batch) + pattern.format(k=k, n=n, K=k.upper(), N=n.upper())

@@ -9,12 +9,12 @@
 
 INLINE void sync_warp(void) { __asm__ volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
 
-// The same in every lane, which lets the compiler keep it in a uniform register.
-INLINE int warp_index(void) {
-    int warp = get_local_id(0) / 32;
-    __asm__ volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(warp));
-    return warp;
+// For a value that is the same in every lane: it lets the compiler keep it in a uniform register.
+INLINE uint uniform(uint x) {
+    __asm__ volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(x));
+    return x;
 }
+#define warp_index() uniform(get_local_id(0) / 32)
 
 INLINE uint opaque(uint x) {
     __asm__("" : "+r"(x));
@@ -44,8 +44,19 @@ INLINE uint4 load_coherent(global const void* from, bool exists) {
     return (uint4)(x, y, z, w);
 }
 
-INLINE void prefetch_l2(global const void* from) {
-    __asm__ volatile("prefetch.global.L2 [%0];" :: "l"(from));
+// Copies `size` bytes to shared memory, and fills up to 16 with zeros.
+INLINE void copy_async(uint to, global const void* from, int size) {
+    __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     :: "r"(to), "l"(from), "r"(size) : "memory");
+}
+#define commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
+#define wait_copies(pending) __asm__ volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory")
+
+// The tensor cores would truncate.
+INLINE uint round_tf32(uint bits) {
+    uint out;
+    __asm__("cvt.rna.tf32.f32 %0, %1;" : "=r"(out) : "f"(as_float(bits)));
+    return out;
 }
 
 // Four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and receives

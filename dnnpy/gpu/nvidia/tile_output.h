@@ -10,7 +10,7 @@
 
 #define RUNS_PER_CHUNK (CHUNK_M * CHUNK_N / 256)
 #define RUNS (CHUNKS * RUNS_PER_CHUNK)
-#define SPLITS_AT_ONCE (WARPS > 8 ? 1 : 4) // As the registers allow.
+#define SPLITS_AT_ONCE 4
 
 // Where run `run` of this lane lies, from the warp's corner.
 INLINE int2 run_place(int run) {

@@ -1,24 +1,59 @@
-"""What the two tiled tensor-core kernels share: tile order, split K and stage sizes."""
+"""What the two tiled tensor-core kernels share: the choice of a tile, split K and stage sizes."""
 
-from collections.abc import Callable
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
+from ..._device_facts import DeviceFacts
 from ..._dtypes import DType
 from ..._extents import RUNTIME
+from ..._memory_desc import MemoryDesc
+from ..kernel import Launch
 from ..problem import GemmProblem
 from ..source import Source
-from . import packed
-from .operands import Operands, declare_operands
+from ..tunable import TunableGemm
+from . import packed, tiles
+from .operands import Operands, choose_operands, copy_launches, declare_operands
 from .tiles import Schedule, Tile
 
 _FEW_ROWS = 8
 
 
-def tiled_drawback(problem: GemmProblem, operands: Operands) -> str | None:
-    if problem.rows <= _FEW_ROWS:
-        return f"M={problem.rows} would leave its tiles nearly empty"
-    if problem.n != RUNTIME and problem.n < _FEW_ROWS:
-        return f"N={problem.n} would leave its tiles nearly empty"
-    return None
+class TiledKernel(TunableGemm[Tile]):
+    has_fp8: ClassVar[bool]
+    groups_per_unit: ClassVar[int]
+    """How many work-groups share a multiprocessor."""
+
+    @abc.abstractmethod
+    def shapes(self, operands: Operands) -> tiles.Shapes: ...
+
+    @abc.abstractmethod
+    def gemm_launch(
+        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
+    ) -> Launch: ...
+
+    def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
+        return packed.preferred_layouts(problem) if facts.nvidia_sm else {}
+
+    def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
+        choose_operands(problem, facts, self.has_fp8)
+
+    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
+        if problem.rows <= _FEW_ROWS:
+            return f"M={problem.rows} would leave its tiles nearly empty"
+        if problem.n != RUNTIME and problem.n < _FEW_ROWS:
+            return f"N={problem.n} would leave its tiles nearly empty"
+        return None
+
+    def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> Sequence[Tile]:
+        operands = choose_operands(problem, facts, self.has_fp8)
+        resident = self.groups_per_unit * facts.compute_units
+        return tiles.ranked(self.shapes(operands), problem, operands.element_bytes, resident)
+
+    def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
+        operands = choose_operands(problem, facts, self.has_fp8)
+        gemm = self.gemm_launch(problem, facts, operands, self.tile(problem, facts))
+        return [*copy_launches(problem, facts, operands), gemm]
 
 
 def declare_tiles(
@@ -31,7 +66,7 @@ def declare_tiles(
 
     declare_operands(source, problem, operands)
     tile_k = tile.k_bytes // operands.element_bytes
-    source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k, EXPERIMENT=tile.experiment)
+    source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k)
     if operands.is_packed:
         source.define(PIECE=packed.units_per_piece(problem, tile_k // packed.UNIT))
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
@@ -42,9 +77,6 @@ def declare_tiles(
 
 
 def stage_bytes(problem: GemmProblem, operands: Operands, tile: Tile) -> int:
-    """The shared memory of one stage of the pipeline."""
-    if not operands.is_packed:
-        return (tile.m + tile.n) * tile.k_bytes
-    k = tile.k_bytes // 2
-    pieces = k // packed.UNIT // packed.units_per_piece(problem, k // packed.UNIT)
-    return tile.m * tile.k_bytes + tile.n * (k * problem.weights.dtype.bits // 8 + 8 * pieces)
+    """The shared memory that the operands of one stage take."""
+    bits = problem.weights.dtype.bits if operands.is_packed else operands.weights.dtype.bits
+    return tile.k_bytes * (tile.m + tile.n * bits // (8 * operands.element_bytes))

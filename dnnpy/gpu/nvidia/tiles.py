@@ -1,8 +1,7 @@
-"""Tile shapes, and the rules that choose among them."""
+"""Tile shapes with what they cost, and the rules that choose among them."""
 
+import functools
 from typing import NamedTuple
-
-import attrs
 
 from ..._device_facts import DeviceFacts
 from ..._extents import RUNTIME, ceil_div
@@ -15,8 +14,7 @@ _UNKNOWN_EXTENT = 2048
 """What tiles are chosen for when N or K is RUNTIME."""
 
 
-@attrs.frozen
-class DecodeTile:
+class DecodeTile(NamedTuple):
     """See decode.cl."""
 
     octets: int
@@ -38,14 +36,12 @@ class Schedule(NamedTuple):
         return self.split_tiles * self.splits
 
 
-@attrs.frozen
-class Tile:
+class Tile(NamedTuple):
     m: int
     n: int
     k_bytes: int
     """The depth of a stage, in bytes of src."""
-    max_splits: int = 8
-    experiment: int = 0
+    max_splits: int
 
     def schedule(self, batch: int, m: int, n: int, k_bytes: int, resident: int) -> Schedule:
         """Splits the tiles of a last, thin wave. All their pieces must run at once."""
@@ -57,34 +53,92 @@ class Tile:
         return Schedule(tiles - last_wave, last_wave, splits)
 
 
-def decode_tile(problem: GemmProblem, facts: DeviceFacts) -> DecodeTile:
+class Shape(NamedTuple):
+    """A tile, and the microseconds that one work-group takes with it."""
+
+    m: int
+    n: int
+    k_bytes: int
+    per_kilobyte: float
+    """For each 1024 bytes of src along K."""
+    finish: float
+    """To store its results."""
+    join: float
+    """To add up the parts of a split K."""
+
+
+Shapes = tuple[Shape, ...]
+
+# Measured on an H100. Only their ratios matter.
+WGMMA_PACKED = (
+    Shape(32, 128, 512, 1.9, 0.3, 4.0),
+    Shape(32, 256, 256, 3.05, 0.4, 4.5),
+    Shape(64, 128, 256, 2.3, 0.4, 4.5),
+    Shape(64, 256, 256, 3.7, 0.7, 5.5),
+    Shape(128, 128, 256, 3.2, 0.7, 6.0),
+    Shape(128, 256, 256, 5.6, 1.4, 9.0),
+    Shape(256, 128, 128, 5.6, 1.4, 9.0),
+)
+WGMMA_DENSE = (
+    Shape(64, 64, 128, 1.8, 0.3, 8.0),
+    Shape(64, 128, 128, 2.0, 0.4, 8.0),
+    Shape(64, 256, 128, 3.2, 0.7, 8.0),
+    Shape(128, 64, 128, 2.0, 0.4, 8.0),
+    Shape(128, 128, 128, 2.9, 0.7, 8.0),
+    Shape(128, 256, 128, 5.3, 1.4, 10.0),
+)
+MMA_PACKED = (
+    Shape(32, 128, 128, 3.5, 0.5, 3.0),
+    Shape(64, 128, 64, 5.5, 0.8, 3.0),
+    Shape(128, 128, 64, 9.0, 1.5, 4.0),
+)
+MMA_DENSE = (
+    Shape(32, 128, 64, 4.0, 0.5, 3.0),
+    Shape(64, 128, 64, 5.5, 0.8, 3.0),
+    Shape(128, 128, 64, 9.0, 1.5, 4.0),
+)
+
+
+def ranked(
+    shapes: Shapes, problem: GemmProblem, element_bytes: int, resident: int
+) -> tuple[Tile, ...]:
+    """The tiles by their estimated time."""
+    n, k = _known(problem.n, _UNKNOWN_EXTENT), _known(problem.k, _UNKNOWN_EXTENT)
+    return _ranked(shapes, _known(problem.batch, 1), problem.rows, n, k * element_bytes, resident)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(
+    shapes: Shapes, batch: int, m: int, n: int, k_bytes: int, resident: int
+) -> tuple[Tile, ...]:
+    times: dict[tuple[Shape, Schedule], tuple[float, Tile]] = {}
+    for shape in shapes:
+        for max_splits in (1, 2, 4, 8):
+            tile = Tile(shape.m, shape.n, shape.k_bytes, max_splits)
+            schedule = tile.schedule(batch, m, n, k_bytes, resident)
+            summing = shape.per_kilobyte * k_bytes / 1024
+            time = ceil_div(schedule.whole_tiles, resident) * (summing + shape.finish)
+            if schedule.split_tiles:
+                time += summing / schedule.splits + shape.finish + shape.join
+            times.setdefault((shape, schedule), (time, tile))
+    return tuple(tile for _, tile in sorted(times.values()))
+
+
+def decode_tiles(problem: GemmProblem, facts: DeviceFacts) -> list[DecodeTile]:
+    """The rule's choice, and then the others. Fewer strips need more warps to fill the device."""
     octets = 1 if problem.rows <= 8 else 2
     units = max(1, 16 // problem.weights.dtype.bits)
-    strips = ceil_div(problem.n, 32) * _known(problem.batch, 1)
-    if octets == 1:
-        return DecodeTile(
-            1,
-            1,
-            32 if strips <= facts.compute_units else 16 if strips <= 2 * facts.compute_units else 8,
-            units,
-            False,
-        )
-    warps = 16 if strips <= facts.compute_units else 8 if strips <= 2 * facts.compute_units else 4
-    return DecodeTile(octets, 1, warps, units, warps < 16)
-
-
-def wgmma_tile(problem: GemmProblem, facts: DeviceFacts, is_packed: bool) -> Tile:
-    rows = problem.rows
-    if is_packed:
-        return (
-            Tile(32, 256, 256)
-            if rows <= 32
-            else Tile(64, 256, 256)
-            if rows <= 64
-            else Tile(128, 256, 128)
-        )
-    n = _known(problem.n, _UNKNOWN_EXTENT)
-    return Tile(128 if rows > 64 else 64, 256 if n > 128 else 128 if n > 64 else 64, 128)
+    strips_per_unit = ceil_div(problem.n, 32) * _known(problem.batch, 1) / facts.compute_units
+    wanted = (32 if strips_per_unit <= 1 else 16 if strips_per_unit <= 2 else 8) // octets
+    steps = ceil_div(problem.k, 32 * units)
+    counts = [warps for warps in (32 // octets, 16 // octets, 8 // octets, 2) if warps < 2 * steps]
+    tiles = [
+        DecodeTile(octets, 1, warps, units, prefetches)
+        for warps in counts or [1]
+        # A second step in registers would spill in the largest work-groups.
+        for prefetches in (False, True)[: 1 + (warps * octets < 32)]
+    ]
+    return sorted(tiles, key=lambda t: (abs(t.warps - wanted), t.prefetches != (octets == 2)))
 
 
 def _known(extent: int, guess: int) -> int:

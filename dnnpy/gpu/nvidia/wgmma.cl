@@ -6,7 +6,7 @@
 //    warps 4..     GROUPS warpgroups multiply     <--+    and then finish the tile (tile_output.h)
 //
 // Dense: each warpgroup takes 64 rows of the tile; both operands come from shared memory.
-// PACKED: each takes 128 columns, and dequantizes them into registers while its last wgmma runs.
+// PACKED: each takes 64 or 128 columns, and dequantizes them into registers while its last wgmma runs.
 //
 // The copy engine reads operand A (src) and B (weights) as lines of bytes: X_LINE_BYTES apart, with
 // K along the line unless X_TRANSPOSED. It supplies zeros beyond M, N and K.
@@ -17,7 +17,9 @@
 #define WARPS (4 * GROUPS)
 #define A_BYTES (TILE_M * TILE_K * ELEMENT_BYTES)
 #if PACKED
+#define WARP_N (TILE_N / WARPS)
 #include "gpu/nvidia/fragments_packed.h"
+#include "gpu/nvidia/shared_factors.h"
 #define B_BYTES (TILE_N / 32 * STRIP_BYTES)
 #else
 #define WARP_M 16
@@ -28,14 +30,7 @@
 #endif
 #include "gpu/nvidia/tile_output.h"
 
-#define STAGE_BYTES (A_BYTES + B_BYTES + FACTOR_BYTES)
-#if GROUPS == 2
-#define SUM_REGISTERS 224
-#elif GROUPS == 3
-#define SUM_REGISTERS 152
-#else
-#define SUM_REGISTERS 104
-#endif
+#define STAGE_BYTES (A_BYTES + B_BYTES + (FACTOR_BYTES + 1023) / 1024 * 1024)
 #define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
 
 // A place in the ring. Barriers follow the stages and the staging area.
@@ -106,7 +101,7 @@ INLINE void prepare_factors(PARAMS, Ring ring, local uchar* stages, int turn) {
             local uchar* factors = stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES;
             NO_UNROLL for (int i = lane; i < CEIL_DIV(PIECES * TILE_N, 256) * 32; i += 32) {
                 const int piece = i / (TILE_N / 8), column = i % (TILE_N / 8) * 8;
-                const uint16 words = EXPERIMENT & 1 ? (uint16)0x2c002c00 : find_factors(ARGS, work.b, step * TILE_K + piece * PIECE * 32, work.n + column);
+                const uint16 words = find_factors(ARGS, work.b, step * TILE_K + piece * PIECE * 32, work.n + column);
                 barrier_wait(empty_barrier(ring), ring.lap ^ 1);
                 if (piece < PIECES) store_factors(factors, piece, column, words);
             }
@@ -118,20 +113,22 @@ INLINE void prepare_factors(PARAMS, Ring ring, local uchar* stages, int turn) {
 
 // `previous` is the empty barrier of the stage before, or 0.
 INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp, uint previous) {
-    const ulong tokens = matrix_descriptor(stage_address(ring));
+    const uint tokens = matrix_descriptor(stage_address(ring));
     uint8 words[UNITS], factors;
     UNROLL for (int u = 0; u < UNITS; u++) words[u] = load_unit(stage_address(ring) + A_BYTES, warp, u);
     UNROLL for (int u = 0; u < UNITS; u++) {
         if (u % PIECE == 0)
             factors = load_factors(stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES, u / PIECE, warp);
-        uint4 weights[4];
-        UNROLL for (int i = 0; i < 4; i++) {
-            weights[i] = EXPERIMENT & 4 ? words[u].lo & 0x3fff3fff : dequantize(words[u], factors, i % 2, i / 2);
+        uint4 weights[2 * ROWS];
+        UNROLL for (int i = 0; i < 2 * ROWS; i++) {
+            weights[i] = dequantize(words[u], factors, i % ROWS, i / ROWS);
+            // Finished before the fence, or the compiler serializes the wgmmas.
             __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
         }
         wgmma_fence();
-        UNROLL for (int i = 0; i < 4; i++)
-            wgmma(sums + i % 2 * TILE_M / 2, weights[i], tokens + (u / 2 * TILE_M * 128 + u % 2 * 64 + i / 2 * 32) / 16);
+        UNROLL for (int i = 0; i < 2 * ROWS; i++)
+            wgmma(sums + i % ROWS * TILE_M / 2, weights[i],
+                  tokens + (u / 2 * TILE_M * 128 + u % 2 * 64 + i / ROWS * 32) / 16);
         wgmma_commit();
         wgmma_wait(1);
         if (u == 0 && previous) signal(previous);
@@ -139,8 +136,8 @@ INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp
 }
 #else
 INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp, uint previous) {
-    const ulong a = matrix_descriptor(stage_address(ring) + warp / 4 * 64 * 128);
-    const ulong b = matrix_descriptor(stage_address(ring) + A_BYTES);
+    const uint a = matrix_descriptor(stage_address(ring) + warp / 4 * 64 * 128);
+    const uint b = matrix_descriptor(stage_address(ring) + A_BYTES);
     wgmma_fence();
     UNROLL for (int i = 0; i < 4; i++)
         wgmma(sums, a + i * (A_TRANSPOSED ? 2048 : 32) / 16, b + i * (B_TRANSPOSED ? 2048 : 32) / 16);
@@ -167,8 +164,8 @@ INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* stages, int warp) {
         wgmma_wait(0);
         pin(sums, SUM_COUNT);
         signal(previous);
-        if (!(EXPERIMENT & 2) || sums[0] == 1234567) finish_tile(ARGS, sums, stages + STAGES * STAGE_BYTES + warp * 4096, work, warp,
-                    (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? 32 * warp : 0)));
+        finish_tile(ARGS, sums, stages + STAGES * STAGE_BYTES + warp * 4096, work, warp,
+                    (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
     }
 }
 
@@ -195,16 +192,6 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
         barrier_init(empty_barrier(mine), WARPS);
         publish_barriers();
     }
-#if PACKED && EXPERIMENT & 8
-    if (warp >= 4) {
-        const Work work = find_work(ARGS, get_group_id(0));
-        const int k = work.first_step * TILE_K + get_local_id(0) % 32 * 8 / BLOCKS, n = work.n + 32 * (warp - 4);
-        if (k < K && n < N)
-            prefetch_l2((global const uchar*)weights_ptr + B_MATRIX_BYTES(work.b) + ((long)(n / 32) * CEIL_DIV(K, 32) * 32 + k) * 16 * BLOCKS);
-        if (k < K && n < N && HAS_weights_scales) prefetch_l2(weights_scales_ptr + weights_scales_offset(work.b, k, n));
-        if (k < K && n < N && HAS_weights_scales) prefetch_l2(weights_zero_points_ptr + weights_zero_points_offset(work.b, k, n) / 2);
-    }
-#endif
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 
     if (warp < 4) {
@@ -217,7 +204,7 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
 #endif
     } else {
 #if GROUPS > 1
-        claim_registers(SUM_REGISTERS);
+        claim_registers(224);
 #endif
         multiply_tiles(ARGS, ring, stages, warp - 4);
     }

@@ -1,46 +1,47 @@
 """The gemm for Hopper."""
 
-from collections.abc import Mapping
-
 from ..._device_facts import DeviceFacts
 from ..._dtypes import DType
-from ..._memory_desc import MemoryDesc
-from ..kernel import Grid, Kernel, Launch, require
+from ..._extents import round_up
+from ..kernel import Grid, Launch, require
 from ..problem import GemmProblem
 from ..source import Source
 from . import packed, tiles
-from .operands import Operands, choose_operands, copy_launches
-from .tiled import declare_tiles, stage_bytes, tiled_drawback
+from .operands import Operands
+from .tiled import TiledKernel, declare_tiles, stage_bytes
 from .tiles import Tile
 
 _SHARED_BYTES = 227 * 1024 - 512
-_MAX_STAGES = 12
+_STAGING_BYTES = 4 * 4096
+"""Through which a warpgroup's sums leave; see tile_output.h."""
+_MAX_STAGES = 16
 
 
-class Wgmma(Kernel[GemmProblem]):
+class Wgmma(TiledKernel):
     name = "nvidia:gemm:wgmma"
-
-    def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
-        return packed.preferred_layouts(problem) if facts.nvidia_sm else {}
+    has_fp8 = True
+    groups_per_unit = 1
 
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
         require(facts.nvidia_sm == 90, f"{facts.name} is not an NVIDIA Hopper GPU (sm_90)")
-        choose_operands(problem, facts, has_fp8=True)
+        super().check(problem, facts)
 
-    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        return tiled_drawback(problem, choose_operands(problem, facts, has_fp8=True))
+    def shapes(self, operands: Operands) -> tiles.Shapes:
+        return tiles.WGMMA_PACKED if operands.is_packed else tiles.WGMMA_DENSE
 
-    def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
-        operands = choose_operands(problem, facts, has_fp8=True)
-        tile = tiles.wgmma_tile(problem, facts, operands.is_packed)
-        groups = tile.n // 128 if operands.is_packed else tile.m // 64
+    def gemm_launch(
+        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
+    ) -> Launch:
+        groups = min(2, (tile.n if operands.is_packed else tile.m) // 64)
         resident = facts.compute_units
         source = Source(problem, facts)
         work_count = declare_tiles(source, problem, operands, tile, resident)
         stage = stage_bytes(problem, operands, tile)
-        source.define(
-            GROUPS=groups, STAGES=min(_MAX_STAGES, (_SHARED_BYTES - groups * 16384) // stage)
-        )
+        if operands.is_packed:
+            units = tile.k_bytes // 2 // packed.UNIT
+            stage += 8 * tile.n * units // packed.units_per_piece(problem, units)
+        stages = (_SHARED_BYTES - groups * _STAGING_BYTES) // round_up(stage, 1024)
+        source.define(GROUPS=groups, STAGES=min(_MAX_STAGES, stages))
         source.scratch("maps", DType.u8, lambda _: 256 * resident + 128)
         source.code(_wgmma_macro(problem, operands, tile))
 
@@ -54,8 +55,7 @@ class Wgmma(Kernel[GemmProblem]):
             # setmaxnreg needs to know how many registers the kernel starts with.
             (b".reqntid", b".minnctapersm 1\n.reqntid"),
         )
-        gemm = source.launch("gpu/nvidia/wgmma.cl", "wgmma_gemm", grid, binary_edits=edits)
-        return [*copy_launches(problem, facts, operands), gemm]
+        return source.launch("gpu/nvidia/wgmma.cl", "wgmma_gemm", grid, binary_edits=edits)
 
 
 def _wgmma_macro(problem: GemmProblem, operands: Operands, tile: Tile) -> str:
@@ -65,10 +65,13 @@ def _wgmma_macro(problem: GemmProblem, operands: Operands, tile: Tile) -> str:
     count = width // 2
     if operands.is_packed:
         a_text = "{" + ", ".join(f"%{count + i}" for i in range(4)) + f"}}, %{count + 4}"
-        inputs = '"r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"(b)'
+        inputs = '"r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"(whole_descriptor(b))'
         options = ", 1, 1, 0"
     else:
-        a_text, inputs = f"%{count}, %{count + 1}", '"l"(a), "l"(b)'
+        a_text, inputs = (
+            f"%{count}, %{count + 1}",
+            '"l"(whole_descriptor(a)), "l"(whole_descriptor(b))',
+        )
         options = "" if problem.sums_integers else ", 1, 1"
         if a.dtype.bits == 16:
             options += f", {a.is_transposed:d}, {b.is_transposed:d}"

@@ -1,0 +1,29 @@
+"""Gemm kernels whose tile the tuner may choose."""
+
+import abc
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+from .._device_facts import DeviceFacts
+from .._extents import format_dims
+from .kernel import Kernel
+from .problem import GemmProblem
+
+T = TypeVar("T", bound=tuple[int, ...])
+
+
+class TunableGemm(Kernel[GemmProblem], Generic[T]):
+    @abc.abstractmethod
+    def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> Sequence[T]:
+        """The tiles that can run the problem, the most promising first."""
+
+    def tile(self, problem: GemmProblem, facts: DeviceFacts) -> T:
+        candidates = self.candidates(problem, facts)
+        tuned = facts.tuning.get(self.tuning_key(problem)) if facts.tuning else None
+        return next((tile for tile in candidates if tile == tuned), candidates[0])
+
+    def tuning_key(self, problem: GemmProblem) -> str:
+        """Stored in tuning files, so its form must not change. Post-ops do not count."""
+        types = ":".join(problem.views[name].dtype for name in ("src", "weights", "dst"))
+        shape = format_dims((problem.batch, problem.rows, problem.k, problem.n))
+        return f"{self.name} {types} {shape} group={problem.k_piece}"

@@ -1,0 +1,79 @@
+"""What can be known of the NVIDIA kernels with no GPU: dispatch, and that they assemble."""
+
+import re
+
+import ptxas
+import pytest
+from nvidia_cases import CASES, dense, quantized
+
+from dnnpy import RUNTIME
+from dnnpy.gpu.nvidia import tiles
+
+
+def chosen(sm, problem):
+    return ptxas.lower(sm, **problem).impl.removeprefix("nvidia:gemm:")
+
+
+@pytest.mark.parametrize(("sm", "tiled"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
+def test_few_tokens_decode_and_more_take_tiles(sm, tiled):
+    picks = [chosen(sm, quantized(m, 4096, 4096)) for m in (1, 16, 17, 4096)]
+    assert picks == ["mma_decode", "mma_decode", tiled, tiled]
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_stays_on_tensor_cores(name, sm):
+    assert chosen(sm, CASES[name]) in ("mma_decode", "mma", "wgmma")
+
+
+def test_every_m_shares_one_weight_layout():
+    lowerings = [ptxas.lower(90, **quantized(m, 512, 256)) for m in (1, 64, 4096, RUNTIME)]
+    assert len({lowering.problem.weights.desc for lowering in lowerings}) == 1
+
+
+def test_f32_is_not_rounded_to_tf32_unasked():
+    explanation = "\n".join(ptxas.lower(90, **dense(256, 256, 256, "f32:f32:f32")).explanation())
+    assert "fpmath='strict' does not allow tf32" in explanation
+    assert "chose generic:" in explanation
+
+
+@pytest.mark.parametrize(("accumulation", "operands"), [("strict", "f16"), ("relaxed", "e4m3")])
+def test_fp8_tensor_cores_need_relaxed_accumulation(accumulation, operands):
+    problem = dense(256, 256, 256, "f8_e4m3:f8_e4m3:f32", accumulation=accumulation)
+    assert f".f32.{operands}.{operands} " in ptxas.programs(ptxas.lower(90, **problem))[-1].source
+
+
+@pytest.mark.parametrize("resident", [1, 7, 132])
+def test_all_parts_of_split_tiles_run_at_once(resident):
+    """They wait for each other, so more of them than the device holds would never finish."""
+    tile = tiles.Tile(64, 128, 128, 8)
+    for n in range(128, 128 * 300, 128):
+        schedule = tile.schedule(1, 64, n, 2**15, resident)
+        assert schedule.split_pieces <= resident
+        assert schedule.whole_tiles + schedule.split_tiles == n // 128
+
+
+ASSEMBLED = [
+    (80, "mma_decode", "u4 fused"),
+    (90, "mma_decode", "u8 bf16"),
+    (89, "mma_decode", "mxfp4"),
+    (80, "mma_decode", "bf16 few tokens"),
+    (80, "mma", "u4 ragged prompt"),
+    (80, "mma", "f16 all transposed"),
+    (89, "mma", "s8 scaled"),
+    (80, "mma", "tf32"),
+    (90, "wgmma", "u4 many tiles"),
+    (90, "wgmma", "s8"),
+    (90, "wgmma", "f16 many tiles"),
+    (90, "wgmma", "s8 exact"),
+    (90, "wgmma", "mxfp8"),
+]
+
+
+@pytest.mark.skipif(not ptxas.IS_AVAILABLE, reason="needs clang-15, libclc-15 and ptxas")
+@pytest.mark.parametrize(("sm", "impl", "name"), ASSEMBLED)
+def test_assembles_without_spills(sm, impl, name, tmp_path):
+    for text in ptxas.programs(ptxas.lower(sm, **CASES[name], impl=impl)):
+        report = ptxas.assemble(text, sm, tmp_path)
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+        assert "serialized" not in report
