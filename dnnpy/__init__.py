@@ -18,6 +18,7 @@ from ._version import __version__ as __version__
 from .attrs.attr import Attr as Attr
 from .attrs.attr import Dropout as Dropout
 from .attrs.quant import Quant as Quant
+from .primitives.bound import BoundPrimitive as BoundPrimitive
 from .primitives.concat import *  # noqa: F403
 from .primitives.descriptor import Descriptor as Descriptor
 from .primitives.descriptor import get_primitive_cache_capacity as get_primitive_cache_capacity
@@ -25,7 +26,6 @@ from .primitives.descriptor import set_primitive_cache_capacity as set_primitive
 from .primitives.fc import *  # noqa: F403
 from .primitives.layers import *  # noqa: F403
 from .primitives.matmul import MatmulDesc as MatmulDesc
-from .primitives.primitive import BoundPrimitive as BoundPrimitive
 from .primitives.primitive import Primitive as Primitive
 from .primitives.reorder import ReorderDesc as ReorderDesc
 from .primitives.reorder import reorder as reorder

@@ -1,5 +1,6 @@
 """Memory: a descriptor over a device buffer."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import MutableMapping, Sequence
@@ -13,7 +14,7 @@ from . import _host_layout
 from ._devices import device_errors
 from ._dtypes import as_dtype, byte_count
 from ._engine import Engine, Stream, require_instance
-from ._errors import InvalidArguments
+from ._errors import DeviceError, InvalidArguments
 from ._extents import as_integer
 from ._launch import LAUNCH_LOCK, Pending
 from ._memory_desc import MemoryDesc, require_desc
@@ -29,7 +30,7 @@ class Storage:
 
     def __init__(self) -> None:
         self.writes: dict[int, cl.Event | Pending] = {}
-        """The last write from each queue. It changes only under the launch lock."""
+        """Per queue, the last write (or use, of a borrowed buffer). Changes need LAUNCH_LOCK."""
 
     @classmethod
     def of(cls, buffer: cl.MemoryObjectHolder) -> "Storage":
@@ -57,11 +58,23 @@ class _Region:
         """A reference of our own, so that the caller's `buffer.release()` cannot crash a launch."""
         require_instance("buffer", self.handle, cl.Buffer)
         self.size: int = buffer.size
-        self.is_read_only = bool(buffer.get_info(cl.mem_info.FLAGS) & cl.mem_flags.READ_ONLY)
+        flags = buffer.get_info(cl.mem_info.FLAGS)
+        self.is_read_only = bool(flags & cl.mem_flags.READ_ONLY)
+        self.is_borrowed = bool(flags & cl.mem_flags.USE_HOST_PTR)
+        """Its bytes belong to a host array, which the driver does not keep alive."""
         self.parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
         self.origin: int = 0 if self.parent is None else buffer.get_info(cl.mem_info.OFFSET)
         """Where it starts in the allocation."""
         self.storage = Storage.of(buffer if self.parent is None else self.parent)
+        if self.is_borrowed:
+            weakref.finalize(self, _outlast_work, self.storage, buffer)
+
+
+def _outlast_work(storage: Storage, buffer: object) -> None:
+    """Holds `buffer`, and so its host array, until the calls that use it are done."""
+    with contextlib.suppress(DeviceError), device_errors("waiting for a memory's last use"):
+        for call in list(storage.writes.values()):
+            call.wait()
 
 
 class Memory:
@@ -225,7 +238,8 @@ class Memory:
         self._nibbles = (start, start + desc._span * bits // 4)
         """Where it starts and ends in the allocation, in half bytes."""
         self._aligned = base * bits % VECTOR_BITS == 0
-        self._key = f"{desc._layout_key}{self._aligned}{region.is_read_only}{engine._context_id}"
+        flags = self._aligned + 2 * region.is_read_only + 4 * region.is_borrowed
+        self._key = f"{desc._layout_key}:{flags}:{engine._context_id}"
         """Memories with one key take the same launches."""
 
     def _fitted(self, values: NDArray[Any]) -> NDArray[Any]:

@@ -55,7 +55,7 @@ class _Verbose:
                 )
         try:
             self._filter = re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InvalidArguments(f"verbose filter={pattern!r}: {error}") from None
         for flag in _LEVELS["all"]:
             setattr(self, flag, flag in enabled)

@@ -65,6 +65,8 @@ def _steps(problem: Problem, width: str) -> list[str]:
         name = f"post_op_{index}"
         if isinstance(post_op, Eltwise):
             steps.append(f"x = {eltwise_call(post_op, 'x')};")
+        elif f"{name}_scale" in views:  # A sum whose scale comes with the call: BLAS's beta.
+            steps.append(f"x += {load(f'{name}_scale')} * {load(name)};")
         elif name in views:
             update = _update(post_op, load(f"{name}_cond"))
             steps.append(f"{{ const T y = {load(name)}; x = {update}; }}")

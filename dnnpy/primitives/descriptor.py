@@ -142,8 +142,8 @@ class Descriptor(abc.ABC):
     @property
     def cache_blob_id(self) -> str:
         """A key under which to store this primitive's cache blob."""
-        identity = (__version__, self._kind, self._key[4], self._info(self.impl), dict(self.args))
-        facts = self.engine._facts
+        facts, settings = self.engine._facts, self._key[-1]
+        identity = (__version__, self._info(self.impl), self.attr, self.args, settings)
         return hashlib.sha256(f"{identity}{facts.name}{facts.driver}".encode()).hexdigest()
 
     def explain(self) -> str:

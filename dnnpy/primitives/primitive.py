@@ -1,34 +1,24 @@
-"""A compiled primitive, and a call of it with the arguments bound."""
+"""A compiled primitive."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import pyopencl as cl
-from pyopencl import enqueue_nd_range_kernel
 
-from .._devices import ForkState, device_errors, driver_error
+from .._devices import ForkState, device_errors
 from .._engine import Stream, require_instance
 from .._errors import InvalidArguments
-from .._launch import LAUNCH_LOCK, Enqueue, Pending, launch_arguments, launch_failure
+from .._launch import LAUNCH_LOCK, launch_arguments
 from .._memory import Memory
 from .._programs import BuildError, ProgramText
 from .._verbose import verbose, warn
 from ..gpu.kernel import TICKETS
 from ..gpu.problem import Problem
 from .arguments import check_arguments, check_overlap, number_slot
+from .bound import BoundPrimitive
 from .cache_blob import read_blob, write_blob
-from .call import (
-    Call,
-    Events,
-    Ready,
-    SizedLaunch,
-    as_events,
-    enqueue_carefully,
-    make_kernel,
-    packer,
-)
+from .call import Call, Events, KernelPool, SizedLaunch, as_events, launch_error, packer
 from .lowering import Lowering
 from .plan import Step, plan, scratch_layout
 
@@ -36,14 +26,13 @@ if TYPE_CHECKING:
     from .descriptor import Descriptor
 
 _REMEMBERED_CALLS = 512
-_REMEMBERED_STREAMS = 16
 
 
 class _Built(NamedTuple):
     impl: str
     steps: list[Step]
     programs: list[cl.Program]
-    kernels: list[cl.Kernel]
+    kernels: list[KernelPool]
 
 
 class Primitive:
@@ -82,38 +71,27 @@ class Primitive:
             self._check_stream(stream)
         if ForkState.unusable:
             ForkState.check()
-        events = None if wait_for is None else as_events(wait_for)
+        events = None if wait_for is None else as_events(wait_for, self._engine.context)
         scratchpad = args.get("scratchpad")
         with LAUNCH_LOCK:
             try:
                 if call.launches and stream._launch and not verbose.profile_exec:
-                    last = call.launches[-1]
-                    for launch in call.launches:
-                        if call.uses_stream_memory:
-                            slots.update(call.stream_slots(stream, launch, scratchpad))
-                        launch.set_arguments(launch.kernel, slots)
-                        if launch is last or events:
-                            event = enqueue_nd_range_kernel(
-                                stream.queue, launch.kernel, launch[3], launch[4], None, events
-                            )
-                            events = None
-                        elif status := stream._launch(*launch.eventless):
-                            raise launch_failure(status)
+                    event = call.enqueue(stream, slots, scratchpad, events)
                 else:
-                    ready = _set_up(call, stream, slots, scratchpad, own_kernels=False)
-                    event = self._enqueue(call, stream, ready, events)
-                for name in self._outputs:
+                    ready = call.set_up(stream, slots, scratchpad)
+                    event = call.enqueue_carefully(stream, ready, events)
+                for name in call.recorded:
                     storage = args[name]._storage
                     if stream._id not in storage.writes:
                         storage.unfinished_writes()
                     storage.writes[stream._id] = event
             except cl.Error as error:
-                raise _launch_error(error) from error
+                raise launch_error(error) from error
         return event
 
-    def bind(self, **args: Any) -> "BoundPrimitive":
+    def bind(self, **args: Any) -> BoundPrimitive:
         """Checks the arguments once. The result is called with a stream, and only enqueues."""
-        return BoundPrimitive(self, args)
+        return BoundPrimitive(*self._checked(args), args, self._check_stream)
 
     def cache_blob(self) -> bytes:
         """The compiled programs, for `descriptor.create(cache_blob=...)` in another process."""
@@ -174,18 +152,25 @@ class Primitive:
             scratch_bytes = max(scratch_bytes, size)
             launches += _sized_launches(built, actual, offsets)
         impl = routed[0][0].impl if routed else descriptor.impl
+        borrowed = [n for n, v in args.items() if isinstance(v, Memory) and v._region.is_borrowed]
+        engine = self._engine
+
+        def log(milliseconds: float) -> None:
+            engine._log(descriptor._kind, f"exec,{descriptor._info(impl, descs)},{milliseconds:g}")
+
         return Call(
             tuple(launches),
             scratch_bytes,
             any(launch.scratch or TICKETS in launch.names for launch in launches),
-            lambda: descriptor._info(impl, descs),
+            (*self._outputs, *borrowed),
+            log,
         )
 
     def _build(self, lowering: Lowering, problem: Problem, binaries: Mapping[str, bytes]) -> _Built:
         """Compiles the best kernel that the driver will build."""
         if built := self._built.get(problem):
             return built
-        cache, facts = self._engine._programs, self._engine._facts
+        cache, facts = self._engine._programs, lowering.policy.facts
         selection = lowering.selection if problem is lowering.folded else lowering.select(problem)
         for kernel in selection.runnable:
             steps = plan(kernel, problem, facts)
@@ -197,13 +182,16 @@ class Primitive:
                     cache.get(text, binaries.get(cache.digest(text)) if binaries else None)
                     for text in texts
                 ]
+                kernels = [
+                    KernelPool(program, step.launch.entry)
+                    for program, step in zip(programs, steps, strict=True)
+                ]
             except BuildError as error:
                 if kernel is selection.runnable[-1]:
                     raise
                 self._unbuildable.add(texts)
                 warn(f"{kernel.name} failed to build, and is passed over: {error.first_error}")
                 continue
-            kernels = [make_kernel(p, s.launch.entry) for p, s in zip(programs, steps, strict=True)]
             built = self._built[problem] = _Built(kernel.name, steps, programs, kernels)
             break
         assert built
@@ -215,99 +203,19 @@ class Primitive:
         if stream.engine.context != engine.context or stream.engine.device != engine.device:
             raise InvalidArguments(f"stream belongs to another context or device than {engine}")
 
-    def _enqueue(
-        self, call: Call, stream: Stream, ready: Any, wait_for: list[cl.Event] | None
-    ) -> cl.Event:
-        def report(milliseconds: float) -> None:
-            self._engine._log(self.descriptor._kind, f"exec,{call.info()},{milliseconds:g}")
-
-        return enqueue_carefully(stream, ready, wait_for, report if verbose.profile_exec else None)
-
-
-class _OnStream(NamedTuple):
-    eventless: list[Enqueue]
-    ready: list[Ready]
-    slots: list[Any]
-    """Setting an argument does not keep its buffer alive, and the stream may outgrow its own."""
-
-
-class BoundPrimitive:
-    """A primitive with its arguments checked and set. It keeps them alive."""
-
-    def __init__(self, primitive: Primitive, args: Mapping[str, Any]) -> None:
-        self._primitive, self._args = primitive, args
-        self._call, self._slots = primitive._checked(args)
-        self._storages = [args[name]._storage for name in primitive._outputs]
-        self._on_stream: dict[Stream, _OnStream] = {}
-
-    def __call__(self, stream: Stream, wait_for: Events = None) -> Pending:
-        """Queues the work, after `wait_for`. It makes no event, since those cost device time."""
-        if ForkState.unusable:
-            ForkState.check()
-        events = None if wait_for is None else as_events(wait_for)
-        with LAUNCH_LOCK:
-            try:
-                try:
-                    eventless, ready, _ = self._on_stream[stream]
-                except (KeyError, TypeError):
-                    eventless, ready, _ = self._set_up_for(stream)
-                if events or verbose.profile_exec or not eventless:
-                    self._primitive._enqueue(self._call, stream, ready, events)
-                else:
-                    for enqueue in eventless:
-                        if status := enqueue():
-                            raise launch_failure(status)
-            except cl.Error as error:
-                raise _launch_error(error) from error
-            pending = stream._pending
-            for storage in self._storages:
-                storage.writes[stream._id] = pending
-        return pending
-
-    def _set_up_for(self, stream: Stream) -> _OnStream:
-        self._primitive._check_stream(stream)
-        for storage in self._storages:
-            if stream._id not in storage.writes:
-                storage.unfinished_writes()
-        if len(self._on_stream) >= _REMEMBERED_STREAMS:
-            self._on_stream.clear()
-        slots = dict(self._slots)
-        scratchpad = self._args.get("scratchpad")
-        ready = list(_set_up(self._call, stream, slots, scratchpad, own_kernels=True))
-        eventless: list[Enqueue] = []
-        if launch := stream._launch:
-            eventless += (functools.partial(launch, *launch_arguments(*each)) for each in ready)
-        self._on_stream[stream] = _OnStream(eventless, ready, list(slots.values()))
-        return self._on_stream[stream]
-
-
-def _set_up(
-    call: Call, stream: Stream, slots: dict[str, Any], scratchpad: Any, own_kernels: bool
-) -> Iterator[Ready]:
-    for launch in call.launches:
-        if call.uses_stream_memory:
-            slots.update(call.stream_slots(stream, launch, scratchpad))
-        kernel = make_kernel(launch.program, launch.entry) if own_kernels else launch.kernel
-        launch.set_arguments(kernel, slots)
-        yield kernel, launch.global_size, launch.local_size
-
 
 def _sized_launches(
     built: _Built, actual: Problem, offsets: Mapping[str, int]
 ) -> Iterator[SizedLaunch]:
-    for (launch, part), program, kernel in zip(
-        built.steps, built.programs, built.kernels, strict=True
-    ):
+    for (launch, part), kernels in zip(built.steps, built.kernels, strict=True):
         problem = part(actual)
         global_size, local_size = launch.grid(problem)
         if 0 not in global_size:
             yield SizedLaunch(
-                program,
-                launch.entry,
-                kernel,
+                kernels,
                 global_size,
                 local_size,
-                launch_arguments(kernel, global_size, local_size),
+                launch_arguments(kernels.shared, global_size, local_size),
                 tuple(launch.buffers),
                 packer(len(launch.buffers) + len(launch.values)),
                 tuple(value(problem) for value in launch.values),
@@ -322,7 +230,3 @@ def _with_misaligned(problem: Problem, arguments: set[str]) -> Problem:
             for name, view in problem.views.items()
         }
     )
-
-
-def _launch_error(error: cl.Error) -> Exception:
-    return driver_error("a launch", error, isinstance(error, cl.MemoryError))

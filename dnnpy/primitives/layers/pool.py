@@ -2,8 +2,9 @@
 
 import pyopencl as cl
 
+from ..._devices import device_errors
 from ..._dtypes import byte_count
-from ..._engine import Stream, device_errors, require_instance
+from ..._engine import Stream, require_instance
 from ..._extents import round_up
 from ..._memory import Memory, _check_storable
 from ..._memory_desc import MemoryDesc
