@@ -5,17 +5,18 @@ A kernel numbers the positions that it fills, and each source is a piece: a rang
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import attrs
 
 from .._device_facts import DeviceFacts
 from .._dtypes import DType
-from .._extents import ceil_div
+from .._extents import ceil_div, round_up
 from .._memory_desc import MemoryDesc
 from .concat_problem import ConcatProblem
-from .kernel import Grid, Launch
+from .kernel import Launch
 from .problem import MAX_INDEX
 from .source import Source
 from .view import View
@@ -50,7 +51,7 @@ def piece_sources(
     varying = [f for f, value in first.fields.items() if any(p.fields[f] != value for p in pieces)]
     buffers = 1 + (f"{first.name}_scales" in problem.views)
     slot_bytes = 8 * (2 * buffers + 1 + len(varying))
-    budget = getattr(facts, "max_parameter_bytes", 1024) - _RESERVED_PARAMETER_BYTES
+    budget = facts.max_parameter_bytes - _RESERVED_PARAMETER_BYTES
     launch_count = ceil_div(len(pieces), min(_MAX_SLOTS, budget // slot_bytes))
     slots = ceil_div(len(pieces), launch_count)
     for index in range(0, len(pieces), slots):
@@ -76,8 +77,8 @@ class PieceSource(Source[ConcatProblem]):
         per_launch: Sequence[str] | None,
     ) -> None:
         self._is_shared = per_launch is not None
-        self._arguments = {"dst": problem.dst.argument}
-        views = {"dst": attrs.evolve(problem.dst, argument="dst")}
+        self._arguments = {problem.dst.argument: problem.dst.argument}
+        views = {"dst": problem.dst}
         for slot, piece in enumerate(pieces):
             for suffix in ("", "_scales"):
                 if view := problem.views.get(piece.name + suffix):
@@ -101,10 +102,10 @@ class PieceSource(Source[ConcatProblem]):
         """Defines `name` as an `offset_t` that may differ between the launches of a program."""
         self.define(**{name: f"((offset_t){self._number(name.lower(), value, self._is_shared)})"})
 
-    def launch(
-        self, path: str, entry: str, grid: Callable[[ConcatProblem], Grid], **options: Any
-    ) -> Launch:
-        launch = super().launch(path, entry, grid, **options)
+    def fixed_launch(self, path: str, items: int, group: int) -> Launch:
+        """The launch of the kernel that is named after its file, on the real arguments."""
+        grid = (round_up(items, group),), (group,)
+        launch = self.launch(path, PurePosixPath(path).stem, lambda _: grid)
         buffers = {self._arguments[slot]: bits for slot, bits in launch.buffers.items()}
         return attrs.evolve(launch, buffers=buffers)
 

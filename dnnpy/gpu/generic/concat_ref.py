@@ -8,7 +8,7 @@ from ..._device_facts import DeviceFacts
 from ..accessors import offset_expression
 from ..concat_pieces import Piece, PieceSource, conversion_of, piece_sources, unravel
 from ..concat_problem import ConcatProblem
-from ..kernel import Kernel, Launch, flat_grid
+from ..kernel import Kernel, Launch
 from ..view import View
 
 
@@ -68,6 +68,4 @@ def _launch(
         DST_OFFSET=source.offset("dst", indices("piece.dst_start + index")),
     )
     source.code(f"#define DECLARE_INDICES(item) {unravel('item', sizes)}")
-    return source.launch(
-        "gpu/generic/concat_ref.cl", "concat_ref", lambda _: flat_grid(items, facts)
-    )
+    return source.fixed_launch("gpu/generic/concat_ref.cl", items, min(128, facts.max_work_group))
