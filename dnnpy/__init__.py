@@ -1,5 +1,6 @@
 """oneDNN's primitive API for Python, on any OpenCL device."""
 
+from . import consumers as consumers
 from . import post_ops as post_ops
 from ._devices import devices as devices
 from ._dtypes import DType as DType
