@@ -69,7 +69,8 @@ class _Digit(NamedTuple):
 def merged_lines(problem: ConcatProblem) -> Lines:
     """The line is the concat axis with all that lies inside it. Padding is copied like data."""
     along, digits = _split(problem)
-    blocks = _whole_digits(along[0], "dst")[-len(along[0].blocks) :] if along[0].blocks else ()
+    _whole_digits(along[0], "dst")
+    blocks = along[0].blocks
     step = block_size(blocks)
     for name, axis in zip(problem.starts, along[1:], strict=True):
         require(
@@ -114,10 +115,10 @@ def feature_lines(problem: ConcatProblem) -> Lines:
 
 
 class RowTile(NamedTuple):
-    """A work-item takes `count` values of row index `digit`: neighbours, or evenly spread."""
+    """A work-item takes `rows` values of row index `digit`: neighbours, or evenly spread."""
 
     digit: int = 0
-    count: int = 1
+    rows: int = 1
     is_spread: bool = False
 
 
@@ -153,7 +154,7 @@ def declare_items(source: PieceSource, lines: Lines, columns: int, tile: RowTile
     segments = 1
     if dst.block:
         segments = ceil_div(padded_end(source, lines), dst.block) - source.start // dst.block
-    rows[tile.digit] = ceil_div(rows[tile.digit], tile.count)
+    rows[tile.digit] = ceil_div(rows[tile.digit], tile.rows)
     items = columns * segments * math.prod(rows)
     for name, value in (("COLUMNS", columns), ("SEGMENTS", segments), ("ITEMS", items)):
         source.launch_value(name, value)
@@ -167,13 +168,13 @@ def declare_items(source: PieceSource, lines: Lines, columns: int, tile: RowTile
     indices = [f"row{digit}" for digit in range(len(rows))]
     step = rows[tile.digit] if tile.is_spread else 1
     if not tile.is_spread:
-        indices[tile.digit] += f" * {tile.count}"
+        indices[tile.digit] += f" * {tile.rows}"
     dst_row = (
         f"{index} * {stride}" for index, stride in zip(indices, dst.row_strides, strict=True)
     )
     src_row = (f"{index} * piece.stride{digit}" for digit, index in enumerate(indices))
     source.define(
-        TILE_ROWS=tile.count,
+        TILE_ROWS=tile.rows,
         ROWS_LEFT=f"({lines.rows[tile.digit]} - {indices[tile.digit]})",
         DST_ROW=f"({' + '.join(dst_row)})",
         SRC_ROW=f"({' + '.join(src_row)})",

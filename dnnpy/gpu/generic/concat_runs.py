@@ -31,7 +31,7 @@ class ConcatCpuLines(Kernel[ConcatProblem]):
         for run in lines.runs:
             # The tile is the same for all launches, so that they share a program.
             columns = min(elements, lines.dst.block or lines.padded_length)
-            tile = RowTile(count=elements // columns)
+            tile = RowTile(rows=elements // columns)
             for source in line_sources(problem, facts, lines, run):
                 source.define(TILE_COLUMNS=columns)
                 length = lines.dst.block or padded_end(source, lines) - source.start
