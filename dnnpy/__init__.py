@@ -1,5 +1,6 @@
 """oneDNN's primitive API for Python, on any OpenCL device."""
 
+from . import blas as blas
 from . import consumers as consumers
 from . import post_ops as post_ops
 from ._devices import devices as devices
@@ -27,6 +28,7 @@ from .primitives.descriptor import set_primitive_cache_capacity as set_primitive
 from .primitives.fc import *  # noqa: F403
 from .primitives.layers import *  # noqa: F403
 from .primitives.matmul import MatmulDesc as MatmulDesc
+from .primitives.one_shot import matmul as matmul
 from .primitives.primitive import Primitive as Primitive
 from .primitives.reorder import ReorderDesc as ReorderDesc
 from .primitives.reorder import reorder as reorder

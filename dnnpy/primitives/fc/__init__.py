@@ -1,4 +1,4 @@
-"""Fully connected layers, and the one-shot matmul."""
+"""Fully connected layers."""
 
 from .backward import FullyConnectedBackwardDataDesc, FullyConnectedBackwardWeightsDesc
 from .forward import FullyConnectedDesc
