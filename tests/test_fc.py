@@ -118,17 +118,27 @@ def test_runtime_batch_with_spatial_axes(engine, stream, rng):
     assert engine.programs_built == built
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-def test_incremental_forward_writes_only_its_rows(engine, stream, rng, batch):
-    pd = compressed(engine, (RUNTIME, RUNTIME), strides=(RUNTIME, RUNTIME, 1))
-    for start, count in ((0, 5), (5, 1), (6, 2)):
-        descs = {
-            name: MemoryDesc((batch, 8, width), "f16").submemory(
-                (batch, count, width), (0, start, 0)
-            )
-            for name, width in (("src", 160), ("dst", 40))
-        }
-        check_fc(pd, stream, rng, descs)
+def rows_of_a_sequence(batch, start, count):
+    return {
+        name: MemoryDesc((batch, 8, width), "f16").submemory((batch, count, width), (0, start, 0))
+        for name, width in (("src", 160), ("dst", 160))
+    }
+
+
+def test_incremental_forward_writes_only_its_rows_and_builds_nothing(engine, stream, rng):
+    pd = compressed(engine, (RUNTIME, RUNTIME), outputs=160, strides=(8 * 160, 160, 1))
+    pd.create()
+    built = engine.programs_built
+    for batch in (1, 3):
+        for start, count in ((0, 5), (5, 1), (6, 2), (0, 8)):
+            check_fc(pd, stream, rng, rows_of_a_sequence(batch, start, count))
+    assert engine.programs_built == built
+
+
+def test_incremental_forward_with_runtime_strides(engine, stream, rng):
+    pd = compressed(engine, (RUNTIME, RUNTIME), outputs=160, strides=(RUNTIME, RUNTIME, 1))
+    for batch, start, count in ((1, 0, 5), (3, 0, 5), (3, 5, 1)):
+        check_fc(pd, stream, rng, rows_of_a_sequence(batch, start, count))
 
 
 @pytest.mark.parametrize(

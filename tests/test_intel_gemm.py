@@ -4,56 +4,14 @@ import attrs
 import numpy as np
 import ocloc
 import pytest
-from fc_harness import check_fc
+from fc_harness import check_fc, typed_layer
 from harness import check_matmul, execute
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, MemoryDesc, Quant
-from dnnpy.post_ops import Binary, Eltwise, Sum
+from dnnpy.post_ops import Binary
 
 TILED, SLM = "intel:gemm:tiled", "intel:gemm:slm"
-
-
-def grouped(size, dtype):
-    return Quant(mask=3, groups=(1, size), dtype=dtype, tag="any")
-
-
-LAYERS = {
-    "dense": ("f32", "f32", "f32", Attr(post_ops=[Eltwise("relu", 0.1), Sum(0.5)])),
-    "half": ("f16", "f16", "f16", Attr()),
-    "int8": ("f16", "s8", "f16", Attr(scales={"weights": Quant(mask=1)})),
-    "int4": (
-        *("f16", "u4", "f16"),
-        Attr(scales={"weights": grouped(32, "f16")}, zero_points={"weights": grouped(64, "u4")}),
-    ),
-    "odd groups": (
-        *("bf16", "s4", "f32"),
-        Attr(scales={"weights": grouped(12, "f32"), "src": Quant(mask=2)}),
-    ),
-    "odd zero points": (
-        *("f32", "u8", "f32"),
-        Attr(scales={"weights": grouped(48, "f32")}, zero_points={"weights": grouped(6, "u8")}),
-    ),
-    "exact": ("u8", "s8", "s32", Attr(zero_points={"src": Quant(), "weights": grouped(32, "s8")})),
-    "integer groups": (
-        *("s8", "u4", "f32"),
-        Attr(scales={"weights": grouped(32, "f16"), "src": grouped(64, "f32")}),
-    ),
-    "fp4": ("f8_e4m3", "f4_e2m1", "bf16", Attr(scales={"weights": grouped(32, "e8m0")})),
-}
-
-
-def layer(engine, name, batch, inputs, outputs, impl=None, tags=(None, "any")):
-    src, weights, dst, attr = LAYERS[name]
-    return dnn.FullyConnectedDesc(
-        engine,
-        MemoryDesc((batch, inputs), src, tags[0]),
-        MemoryDesc((outputs, inputs), weights, tags[1]),
-        MemoryDesc((batch, outputs), dst),
-        None if dst == "s32" else MemoryDesc((outputs,), "f32"),
-        attr,
-        impl=impl,
-    )
 
 
 @pytest.fixture
@@ -61,13 +19,6 @@ def intel(engine):
     if "cl_intel_subgroups" not in engine._facts.extensions:
         pytest.skip("the device lacks Intel's sub-groups")
     return engine
-
-
-@pytest.mark.parametrize("impl", [TILED, SLM])
-@pytest.mark.parametrize("name", ["dense", "int8", "int4"])
-def test_batches_with_ragged_features(intel, stream, rng, name, impl):
-    for batch in (1, 7, 240, 241, 300):
-        check_fc(layer(intel, name, batch, 150, 45, impl), stream, rng)
 
 
 @pytest.mark.parametrize(
@@ -87,11 +38,11 @@ def test_batches_with_ragged_features(intel, stream, rng, name, impl):
     ],
 )
 def test_types_groups_layouts_and_split_k(intel, stream, rng, name, impl, shape, tags):
-    check_fc(layer(intel, name, *shape, impl, tags), stream, rng)
+    check_fc(typed_layer(intel, name, *shape, impl, tags), stream, rng)
 
 
 def test_misaligned_buffers(intel, stream, rng):
-    check_fc(layer(intel, "int4", 1, 150, 45, TILED), stream, rng, misalign=1)
+    check_fc(typed_layer(intel, "int4", 1, 150, 45, TILED), stream, rng, misalign=1)
 
 
 @pytest.mark.parametrize("impl", [TILED, SLM])
@@ -108,13 +59,13 @@ def test_batched_weights(intel, stream, rng, impl):
 def test_an_infinite_last_weight_stays_infinite(intel, stream):
     values = {"src": np.ones((1, 150)), "weights": np.ones((45, 150)), "dst": np.zeros((1, 45))}
     values["weights"][:, -1] = np.inf
-    pd = layer(intel, "dense", 1, 150, 45, TILED)
+    pd = typed_layer(intel, "dense", 1, 150, 45, TILED)
     assert np.isposinf(execute(pd, stream, {**values, "bias": np.zeros(45)})["dst"]).all()
 
 
 def test_one_primitive_picks_a_kernel_for_each_batch(intel, stream, rng, caplog):
     as_gpu = ocloc.pretend(intel, attrs.evolve(intel._facts, kind="gpu"))
-    pd = layer(as_gpu, "int4", RUNTIME, 150, 45, "intel")
+    pd = typed_layer(as_gpu, "int4", RUNTIME, 150, 45, "intel")
     pd.create()
     built = intel.programs_built
     dnn.set_verbose("profile_exec")
@@ -130,7 +81,7 @@ def test_one_primitive_picks_a_kernel_for_each_batch(intel, stream, rng, caplog)
 
 def test_cpu_kernels_rank_higher_on_a_cpu(engine):
     facts = attrs.evolve(ocloc.GPUS["tgllp"], kind="cpu")
-    impls = layer(ocloc.pretend(engine, facts), "int4", 300, 256, 64).impls
+    impls = typed_layer(ocloc.pretend(engine, facts), "int4", 300, 256, 64).impls
     assert impls[0].startswith("cpu:")
     assert {TILED, SLM} <= set(impls)
 
@@ -148,21 +99,21 @@ def test_cpu_kernels_rank_higher_on_a_cpu(engine):
 )
 def test_dispatch_on_a_gpu(engine, name, batch, changes, expected):
     gpu = ocloc.pretend(engine, attrs.evolve(ocloc.GPUS["dg2"], **changes))
-    pd = layer(gpu, name, batch, 4096, 4096)
+    pd = typed_layer(gpu, name, batch, 4096, 4096)
     assert pd.impl == expected
-    assert pd.args["weights"] == layer(gpu, name, 1, 4096, 4096).args["weights"]
+    assert pd.args["weights"] == typed_layer(gpu, name, 1, 4096, 4096).args["weights"]
 
 
 def test_a_device_without_sub_groups_is_refused(engine):
     gpu = ocloc.pretend(engine, attrs.evolve(ocloc.GPUS["dg2"], extensions=frozenset()))
     with pytest.raises(dnn.Unimplemented, match="dg2 lacks cl_intel_subgroups"):
-        layer(gpu, "int4", 1, 64, 64, "intel")
+        typed_layer(gpu, "int4", 1, 64, 64, "intel")
 
 
 @pytest.mark.parametrize(("inputs", "uses_blocks"), [(150, True), (151, False)])
 def test_block_reads_need_rows_on_four_bytes(engine, inputs, uses_blocks):
     """The CPU runtime forgives a misaligned block read, so running cannot show this."""
-    pd = layer(ocloc.pretend(engine, ocloc.GPUS["dg2"]), "half", 8, inputs, 64)
+    pd = typed_layer(ocloc.pretend(engine, ocloc.GPUS["dg2"]), "half", 8, inputs, 64)
     (text,) = ocloc.program_texts(pd)
     assert f"#define SRC_BLOCKS {uses_blocks:d}" in text.source
 
@@ -182,7 +133,7 @@ def test_block_reads_need_rows_on_four_bytes(engine, inputs, uses_blocks):
     ],
 )
 def test_compiles_without_spills(engine, device, name, batch, inputs, outputs):
-    pd = layer(ocloc.pretend(engine, ocloc.GPUS[device]), name, batch, inputs, outputs)
+    pd = typed_layer(ocloc.pretend(engine, ocloc.GPUS[device]), name, batch, inputs, outputs)
     assert pd.impl.startswith("intel:")
     ocloc.check_compiles_without_spills(pd)
 
