@@ -59,9 +59,10 @@ def test_the_shape_picks_the_kernel(engine, m, n, impl):
 
 @pytest.mark.parametrize("index", range(len(gemm_tiled.TILES)))
 def test_every_tile(engine, rng, monkeypatch, index):
-    tile = gemm_tiled.TILES[index]
-    monkeypatch.setattr(gemm_tiled, "TILES", (tile,))
-    stream = stream_with(engine, kind="gpu", name=f"tile {index}")
+    tile = list(gemm_tiled.TILES)[index]
+    monkeypatch.setattr(gemm_tiled, "TILES", {tile: 1})
+    # The tallest tile is for NVIDIA's GPUs alone; for an old one the text has no inline PTX.
+    stream = stream_with(engine, kind="gpu", name=f"tile {index}", nvidia_sm=50)
     tags = ("ab:ab:ab", "ba:ba:ab", "ab:ba:ba")[index % 3]
     check(stream, rng, TILED, problem(tile.m + 3, 41, tile.n + 13, tags=tags))
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from ..._device_facts import DeviceFacts
 from ..._extents import ceil_div, is_multiple
 from ..._memory_desc import MemoryDesc
-from ..kernel import Kernel, Launch, require
+from ..kernel import Launch, require
 from ..problem import GemmProblem
+from ..tunable import TunableGemm
 from . import gemm_sums
 from .gemm_sums import RUN, GemmSource, Split, typical, typical_batch
 
@@ -21,8 +22,6 @@ class Tile(NamedTuple):
     n: int
     depth: int
     item_m: int
-    speed: float
-    """On a full GPU, relative to the others."""
 
     @property
     def threads(self) -> int:
@@ -36,17 +35,18 @@ class Tile(NamedTuple):
         return ceil_div(problem.rows, self.m) * ceil_div(typical(problem.n), self.n)
 
 
-TILES = (
-    Tile(128, 128, 16, 8, 1.0),
-    Tile(64, 128, 16, 8, 0.9),
-    Tile(64, 64, 16, 4, 0.7),
-    Tile(32, 64, 16, 4, 0.55),
-    Tile(16, 64, 16, 2, 0.35),
-    Tile(16, 16, 8, 1, 0.15),
-)
+TILES = {
+    Tile(128, 128, 16, 16): 1.0,
+    Tile(64, 128, 16, 8): 0.95,
+    Tile(64, 64, 16, 4): 0.8,
+    Tile(32, 64, 16, 4): 0.55,
+    Tile(16, 64, 16, 2): 0.35,
+    Tile(16, 16, 8, 1): 0.15,
+}
+"""Each with its speed on a full GPU, relative to the others."""
 
 
-class GemmTiled(Kernel[GemmProblem]):
+class GemmTiled(TunableGemm[Tile]):
     name = "generic:gemm:tiled"
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
@@ -59,8 +59,8 @@ class GemmTiled(Kernel[GemmProblem]):
             "of local memory",
         )
 
-    def tile(self, problem: GemmProblem, facts: DeviceFacts) -> Tile:
-        return min(_fitting_tiles(problem, facts), key=lambda tile: _cost(tile, problem, facts))
+    def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> list[Tile]:
+        return sorted(_fitting_tiles(problem, facts), key=lambda tile: _cost(tile, problem, facts))
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         tile, piece = self.tile(problem, facts), _piece(problem)
@@ -96,12 +96,14 @@ def _fitting_tiles(problem: GemmProblem, facts: DeviceFacts) -> list[Tile]:
     bits = gemm_sums.sum_type(problem).bits
     if _piece(problem):
         bits += gemm_sums.total_type(problem).bits
+    # Only of NVIDIA's GPUs do we know that a work-item has 255 registers.
+    most_rows = 8 * 32 // bits if bits > 32 or not facts.nvidia_sm else 16
     return [
         tile
         for tile in TILES
         if tile.threads <= facts.max_work_group
         and tile.local_bytes(problem) <= facts.local_memory
-        and (bits == 32 or tile.item_m * bits <= 8 * 32)
+        and tile.item_m <= most_rows
     ]
 
 
@@ -119,4 +121,4 @@ def _cost(tile: Tile, problem: GemmProblem, facts: DeviceFacts) -> float:
     shares = split.shares(problem)
     groups = ceil_div(typical_batch(problem) * tile.count(problem) * shares, facts.compute_units)
     groups = max(groups, 256 // tile.threads)
-    return groups * tile.m * tile.n * (split.length(problem) / tile.speed + 64 * (shares > 1))
+    return groups * tile.m * tile.n * (split.length(problem) / TILES[tile] + 64 * (shares > 1))
