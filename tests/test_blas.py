@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+from fractions import Fraction
 
 import numpy as np
 import pyopencl as cl
@@ -102,7 +103,7 @@ def test_a_zero_factor_leaves_its_term_unread(engine, stream):
     a.write(stream, np.full((3, 7), np.nan))
     blas.gemm(stream, 3, 5, 7, a, b, c, alpha=0, beta=2)
     np.testing.assert_array_equal(c.numpy(), 14)
-    blas.gemm(stream, 3, 5, 0, a, b, c, beta=0.5)
+    blas.gemm(stream, 3, 5, 0, a, b, c, alpha=np.inf, beta=Fraction(1, 2))
     np.testing.assert_array_equal(c.numpy(), 7)
     blas.gemm(stream, 0, 5, 7, a, b, c).wait()
     np.testing.assert_array_equal(c.numpy(), 7)
@@ -177,6 +178,8 @@ def test_the_arguments_mean_what_they_mean_to_clblast(stream, rng):
         ({"trans_a": "N"}, "trans_a='N' must be True or False"),
         ({"trans_a": True}, "y has 3 elements, but needs 4"),
         ({"alpha": 1j}, "alpha=1j must be a real number"),
+        ({"beta": "2"}, "beta='2' must be a real number"),
+        ({"beta": 10**400}, "beta=10* must be a real number that a float can hold"),
         ({"x": np.ones(4)}, "x must be a dnnpy.Memory or a pyopencl array, not ndarray"),
         ({"x": MemoryDesc((4,), "s8")}, "x is s8, not one of f32"),
         ({"a": MemoryDesc((3, 4), "f32", "Ab2a")}, "a is .* no blocked layout"),
@@ -188,3 +191,9 @@ def test_bad_arguments_are_named(engine, stream, changes, message):
     changes = {n: Memory(engine, v) if isinstance(v, MemoryDesc) else v for n, v in changes.items()}
     with pytest.raises(dnn.InvalidArguments, match=message):
         blas.gemv(**{"stream": stream, "m": 3, "n": 4, "a": a, "x": x, "y": y} | changes)
+
+
+def test_an_operand_of_another_context_is_named(engine, stream):
+    (ours,), (theirs,) = memories(engine, [1, 2]), memories(dnn.Engine(), [1, 2])
+    with pytest.raises(dnn.InvalidArguments, match="y belongs to another context"):
+        blas.dot(stream, 1, ours, theirs, ours, result_offset=1)

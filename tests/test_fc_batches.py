@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from fc_harness import check_fc, typed_layer
 from harness import Guarded, assert_within, dequantized, gemm_error, random_arguments
+from runtime_harness import run_python
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, Memory
@@ -61,3 +62,19 @@ def test_batches_1_to_300_build_nothing_after_create(engine, stream, rng, caplog
         dnn.set_verbose("error")
     assert engine.programs_built == built
     assert len(picked) > 1
+
+
+def test_a_new_process_with_the_blob_compiles_nothing(engine, tmp_path):
+    blob = tmp_path / "layer.blob"
+    blob.write_bytes(typed_layer(engine, "int4", RUNTIME, 256, 72).create().cache_blob())
+    code = f"""
+        from fc_harness import check_fc, typed_layer
+        engine = dnn.Engine()
+        pd = typed_layer(engine, "int4", dnn.RUNTIME, 256, 72)
+        pd.create(cache_blob=open({str(blob)!r}, "rb").read())
+        for batch in {BATCHES}:
+            descs = typed_layer(engine, "int4", batch, 256, 72).args
+            check_fc(pd, dnn.Stream(engine), np.random.default_rng(0), descs)
+        print(engine.programs_compiled, engine.programs_built > 0)
+    """
+    assert run_python(code, DNNPY_DISK_CACHE=0) == "0 True"

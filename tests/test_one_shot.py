@@ -1,5 +1,6 @@
 import ml_dtypes
 import numpy as np
+import pyopencl.array
 import pytest
 
 import dnnpy as dnn
@@ -88,3 +89,9 @@ def test_attributes_take_arrays_and_numbers(stream, rng):
 def test_bad_arguments_are_named(stream, changes, message):
     with pytest.raises(dnn.InvalidArguments, match=message):
         dnn.matmul(**{"a": np.ones((3, 4)), "b": np.ones((4, 5)), "stream": stream} | changes)
+
+
+def test_a_pyopencl_array_is_not_fetched_element_by_element(stream):
+    array = pyopencl.array.to_device(stream.queue, np.ones((2, 2), np.float32))
+    with pytest.raises(dnn.InvalidArguments, match=r"pass Memory.from_array\(b\)"):
+        dnn.matmul(np.ones((2, 2)), array, stream=stream)

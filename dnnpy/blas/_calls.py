@@ -1,6 +1,6 @@
 """Each call views its operands as matrices, and runs one matmul."""
 
-import numbers
+import contextlib
 
 import numpy as np
 import pyopencl as cl
@@ -125,12 +125,11 @@ def _multiply(
     stream: Stream, views: dict[str, Memory], alpha: float, beta: float, wait_for: Events
 ) -> cl.Event:
     """`views` holds the left factor, the right one and the product, under the caller's names."""
-    for name, value in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(value, numbers.Real):
-            raise InvalidArguments(f"{name}={value!r} must be a real number")
+    alpha, beta = _scalar("alpha", alpha), _scalar("beta", beta)
     check_overlap(views, list(views)[-1:], ())
     src, weights, dst = views.values()
-    if alpha == 0:  # BLAS then reads neither factor, so their NaNs do not spread.
+    if alpha == 0 or src.desc.dims[1] == 0:  # BLAS then leaves the product out, NaNs and all.
+        alpha = 0
         src = src.submemory((src.desc.dims[0], 0), (0, 0))
         weights = weights.submemory((0, weights.desc.dims[1]), (0, 0))
     is_double = any(view.desc.dtype == DType.f64 for view in views.values())
@@ -143,6 +142,13 @@ def _multiply(
     left, right, out = (v.desc._with_axes(v.desc._axes, offset0=0) for v in (src, weights, dst))
     primitive = kind(stream.engine, left, right, out, attr=Attr(post_ops=post_ops)).create()
     return primitive.execute(stream, wait_for, src=src, weights=weights, dst=dst, **scalars)
+
+
+def _scalar(name: str, value: float) -> float:
+    if not isinstance(value, str | bytes) and not np.iscomplexobj(value):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return float(value)
+    raise InvalidArguments(f"{name}={value!r} must be a real number that a float can hold")
 
 
 def _flag(name: str, value: bool) -> bool:

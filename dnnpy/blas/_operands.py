@@ -69,6 +69,8 @@ def _memory(stream: Stream, name: str, operand: Operand) -> Memory:
         raise InvalidArguments(
             f"{name} must be a dnnpy.Memory or a pyopencl array, not {type(operand).__name__}"
         )
+    if operand.engine.context != stream.engine.context:
+        raise InvalidArguments(f"{name} belongs to another context than the stream")
     if operand.desc.dtype not in _TYPES:
         raise InvalidArguments(f"{name} is {operand.desc.dtype}, not one of {', '.join(_TYPES)}")
     if operand.desc._is_blocked:

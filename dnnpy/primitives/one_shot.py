@@ -4,6 +4,8 @@ import functools
 import numbers
 from typing import Any
 
+import pyopencl.array
+
 from .. import _host_layout
 from .._dtypes import DType
 from .._engine import Engine, Stream, require_instance
@@ -85,6 +87,8 @@ def _default_engine() -> Engine:
 def _on_device(engine: Engine, name: str, value: Any, desc: MemoryDesc | None = None) -> Memory:
     if isinstance(value, Memory):
         return value
+    if isinstance(value, pyopencl.array.Array):
+        raise InvalidArguments(f"{name} is a pyopencl array: pass Memory.from_array({name})")
     try:
         array = _host_layout.as_array(value)
         if desc is None and array.dtype.kind in "biu" and array.dtype not in _STORED_TYPES:
