@@ -55,7 +55,12 @@ def measure(stream, describe, rows):
     engine = stream.engine
     pd = describe(engine, rows)
     descs = {**pd.args, "src": dnn.MemoryDesc((1, K), "f16"), "dst": dnn.MemoryDesc((1, N), "f16")}
-    args = {n: dnn.Memory.from_numpy(engine, np.ones(d.dims), d) for n, d in descs.items()}
+    args, other_args = (
+        {n: dnn.Memory.from_numpy(engine, np.ones(d.dims), d) for n, d in descs.items()}
+        for _ in range(2)
+    )
+    # Layers of one shape share a primitive, so a driver sees new arguments in every `execute`.
+    layers = itertools.cycle([args, other_args])
     primitive = pd.create()
     bound = primitive.bind(**args)
     bound(stream).wait()
@@ -68,7 +73,7 @@ def measure(stream, describe, rows):
     calls = [
         bare,
         lambda: bound(stream),
-        lambda: primitive.execute(stream, **args),
+        lambda: primitive.execute(stream, **next(layers)),
         lambda: primitive.bind(**args)(stream),
         lambda: describe(engine, rows).create(),
     ]

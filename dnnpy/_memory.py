@@ -233,7 +233,7 @@ class Memory:
         bits = desc.dtype.bits
         self._base = base = offset * 8 // bits + desc.offset0
         """The index of the first element in `buffer`."""
-        self._slot = (region.handle, base)
+        self._handle = region.handle
         start = region.origin * 2 + base * bits // 4
         self._nibbles = (start, start + desc._span * bits // 4)
         """Where it starts and ends in the allocation, in half bytes."""
@@ -265,7 +265,7 @@ class Memory:
             for event in writes:
                 event.wait()
             queue = self._engine._transfer_queue
-            cl.enqueue_copy(queue, raw, self._region.handle, src_offset=begin)
+            cl.enqueue_copy(queue, raw, self._handle, src_offset=begin)
         return raw
 
     def _upload(
@@ -273,7 +273,7 @@ class Memory:
     ) -> cl.Event:
         queue = queue or self._engine._transfer_queue
         with device_errors("storing a memory"):
-            event: cl.Event = cl.enqueue_copy(queue, self._region.handle, raw, dst_offset=begin)
+            event: cl.Event = cl.enqueue_copy(queue, self._handle, raw, dst_offset=begin)
             # A blocking write may return once `raw` is staged, before other queues can see it.
             event.wait()
         return event

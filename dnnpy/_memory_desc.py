@@ -46,21 +46,11 @@ class MemoryDesc:
             raise InvalidArguments(f"dims={extents} has rank {len(extents)}; the limit is 12")
         if not isinstance(tag, str | None):
             raise InvalidArguments(f"tag={tag!r} must be a string; strides go in strides=")
-        if strides is None:
-            outer, blocks = dense_layout(extents, None if tag == "any" else tag)
-        elif tag is None:
-            outer, blocks = _checked_strides(extents, strides), ((),) * len(extents)
-        else:
-            raise InvalidArguments(f"tag={tag!r} and strides={strides!r}: give only one")
-        axes = tuple(
-            Axis(extent, round_up(extent, block_size(inner)) if inner else extent, stride, inner)
-            for extent, stride, inner in zip(extents, outer, blocks, strict=True)
-        )
-        self.__attrs_init__(extents, as_dtype(dtype), 0, tag == "any", axes)
-        volume = math.prod(axis.padded for axis in axes if axis.padded > 0)
-        reaches = [stride * max(size, 1) for axis in axes for size, stride in axis.digits]
-        if max(volume, *reaches, *outer, 0) > _MAX_ELEMENTS:
-            raise InvalidArguments(f"dims={extents} with strides {outer} spans over 2^59 elements")
+        if strides is not None:
+            if tag is not None:
+                raise InvalidArguments(f"tag={tag!r} and strides={strides!r}: give only one")
+            strides = as_extents("strides", strides)
+        vars(self).update(_fields(extents, as_dtype(dtype), tag, strides))
 
     @property
     def strides(self) -> Dims:
@@ -230,6 +220,27 @@ class MemoryDesc:
 
 
 @functools.lru_cache(maxsize=1024)
+def _fields(dims: Dims, dtype: DType, tag: str | None, strides: Dims | None) -> dict[str, Any]:
+    """Frameworks describe the same tensors at every step, so this is worked out only once."""
+    if strides is None:
+        outer, blocks = dense_layout(dims, None if tag == "any" else tag)
+    else:
+        _check_strides(dims, strides)
+        outer, blocks = strides, ((),) * len(dims)
+    axes = tuple(
+        Axis(extent, round_up(extent, block_size(inner)) if inner else extent, stride, inner)
+        for extent, stride, inner in zip(dims, outer, blocks, strict=True)
+    )
+    volume = math.prod(axis.padded for axis in axes if axis.padded > 0)
+    reaches = [stride * max(size, 1) for axis in axes for size, stride in axis.digits]
+    if max(volume, *reaches, *outer, 0) > _MAX_ELEMENTS:
+        raise InvalidArguments(f"dims={dims} with strides {outer} spans over 2^59 elements")
+    desc = MemoryDesc.__new__(MemoryDesc)
+    desc.__attrs_init__(dims, dtype, 0, tag == "any", axes)
+    return vars(desc) | {"_layout_key": desc._layout_key}
+
+
+@functools.lru_cache(maxsize=1024)
 def _row_major_key(dims: Dims, dtype: DType) -> str:
     return MemoryDesc(dims, dtype)._layout_key
 
@@ -243,8 +254,7 @@ def _fields_of_part(dtype: DType, axes: tuple[tuple[Any, ...], ...]) -> dict[str
     return vars(desc) | {"_layout_key": desc._layout_key, "_span": desc._span, "_is_runtime": False}
 
 
-def _checked_strides(dims: Dims, strides: Sequence[int]) -> Dims:
-    steps = as_extents("strides", strides)
+def _check_strides(dims: Dims, steps: Dims) -> None:
     if len(steps) != len(dims):
         raise InvalidArguments(f"strides={steps} must have one entry for each of dims={dims}")
     moving = sorted((s, d) for s, d in zip(steps, dims, strict=True) if s > 0 and d > 1)
@@ -254,7 +264,6 @@ def _checked_strides(dims: Dims, strides: Sequence[int]) -> Dims:
                 f"strides={steps} overlap for dims={dims}: {next_stride} is below "
                 f"{stride} x {extent}"
             )
-    return steps
 
 
 def require_desc(name: str, value: Any) -> MemoryDesc:

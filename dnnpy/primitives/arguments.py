@@ -4,7 +4,7 @@ import functools
 import numbers
 import struct
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -21,11 +21,13 @@ _NEVER_IN_PLACE = ("scratchpad", "dropout_mask", "dst_scales")
 _STRUCT_FORMATS = {DType.f32: "<f", DType.s32: "<i", DType.s64: "<q"}
 
 
-class Slot(NamedTuple):
-    """What a launch needs of an argument. A number has no buffer, and its bits as the base."""
+class Slot:
+    """What a launch reads of a Memory. A number has no buffer, and its bits as the base."""
 
-    buffer: cl.Buffer | None
-    base: int
+    __slots__ = ("_base", "_handle")
+
+    def __init__(self, handle: cl.Buffer | None, base: int) -> None:
+        self._handle, self._base = handle, base
 
 
 def check_arguments(

@@ -11,6 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from .._devices import driver_error
+from .._dtypes import DType
 from .._engine import Stream
 from .._errors import DeviceError, InvalidArguments
 from .._extents import Dims
@@ -18,6 +19,7 @@ from .._launch import Pending, launch_failure
 from .._programs import BuildError
 from .._verbose import verbose, warn
 from ..gpu.kernel import TICKETS
+from .arguments import Slot
 
 Events = Sequence[cl.Event | Pending] | None
 Ready = tuple[cl.Kernel, Dims, Dims]
@@ -68,7 +70,11 @@ class SizedLaunch(NamedTuple):
     """For each buffer in the scratchpad: its byte offset, and its elements' bits."""
 
     def set_arguments(self, kernel: cl.Kernel, slots: Mapping[str, Any]) -> None:
-        buffers, bases = zip(*map(slots.__getitem__, self.names))  # noqa: B905
+        buffers, bases = [], []
+        for name in self.names:
+            slot = slots[name]
+            buffers.append(slot._handle)
+            bases.append(slot._base)
         kernel.set_args(*buffers, self.pack(*bases, *self.values))
 
 
@@ -77,11 +83,13 @@ def packer(count: int) -> Callable[..., bytes]:
 
 
 class Call(NamedTuple):
-    """Its methods run under LAUNCH_LOCK."""
+    """Its methods run under LAUNCH_LOCK, and add the stream's buffers to `slots`."""
 
     launches: tuple[SizedLaunch, ...]
     scratch_bytes: int
     uses_stream_memory: bool
+    numbers: tuple[tuple[str, DType], ...]
+    """The arguments that are given as numbers."""
     recorded: tuple[str, ...]
     """The arguments whose storage must remember the call."""
     log: Callable[[float], None]
@@ -144,18 +152,18 @@ class Call(NamedTuple):
 
     def _stream_slots(
         self, stream: Stream, launch: SizedLaunch, scratchpad: Any
-    ) -> dict[str, tuple[cl.Buffer, int]]:
+    ) -> dict[str, Slot]:
         """The scratchpad is the caller's if it suffices, and else the stream's."""
         slots = {}
         if TICKETS in launch.names:
-            slots[TICKETS] = (stream._ticket_buffer(), 0)
+            slots[TICKETS] = Slot(stream._ticket_buffer(), 0)
         if launch.scratch:
             if scratchpad and scratchpad._aligned and scratchpad.desc.nbytes >= self.scratch_bytes:
-                buffer, start = scratchpad._slot[0], scratchpad._byte_range()[0]
+                buffer, start = scratchpad._handle, scratchpad._byte_range()[0]
             else:
                 buffer, start = stream._scratch_buffer(self.scratch_bytes), 0
             for name, (offset, bits) in launch.scratch.items():
-                slots[name] = (buffer, (start + offset) * 8 // bits)
+                slots[name] = Slot(buffer, (start + offset) * 8 // bits)
         return slots
 
 

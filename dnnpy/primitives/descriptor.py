@@ -31,7 +31,19 @@ Work = Sequence[tuple[Kernels, Problem]]
 """The problems that a primitive runs, in order, each with the kernels to choose from."""
 
 
+@attrs.frozen(cache_hash=True)
+class _Request:
+    """All that a descriptor depends on."""
+
+    kind: type
+    descs: FrozenMap[MemoryDesc]
+    attr: Attr
+    policy: Policy
+    settings: Hashable
+
+
 class _Settled(NamedTuple):
+    request: _Request
     lowerings: tuple[Lowering, ...]
     args: FrozenMap[MemoryDesc]
     outputs: tuple[str, ...]
@@ -91,8 +103,8 @@ class Descriptor(abc.ABC):
                 if not (name.endswith("bias") and _is_absent(desc))
             )
             policy = Policy.from_environment(engine._facts, impl)
-            self._key = (type(self), self._given, self.attr, policy, settings)
-            self._state = _settled.get(self._key) or _settled.put(self._key, self._settle(policy))
+            request = _Request(type(self), self._given, self.attr, policy, settings)
+            self._state = _settled.get(request) or _settled.put(request, self._settle(request))
         except Error as error:
             if verbose.check:
                 message = f"create:check,{self._kind},{error},{location_of(error)}"
@@ -142,7 +154,7 @@ class Descriptor(abc.ABC):
     @property
     def cache_blob_id(self) -> str:
         """A key under which to store this primitive's cache blob."""
-        facts, settings = self.engine._facts, self._key[-1]
+        facts, settings = self.engine._facts, self._state.request.settings
         identity = (__version__, self._info(self.impl), self.attr, self.args, settings)
         return hashlib.sha256(f"{identity}{facts.name}{facts.driver}".encode()).hexdigest()
 
@@ -160,11 +172,11 @@ class Descriptor(abc.ABC):
         engine._primitives.resize(get_primitive_cache_capacity())
         primitive: Primitive | None = None
         if cache_blob is None:
-            primitive = engine._primitives.get(self._key)
+            primitive = engine._primitives.get(self._state.request)
         outcome = "cache_hit"
         if primitive is None:
             compiled, built = engine.programs_compiled, engine.programs_built
-            primitive = engine._primitives.put(self._key, Primitive(self, cache_blob))
+            primitive = engine._primitives.put(self._state.request, Primitive(self, cache_blob))
             outcome = "kernel_cache_hit"
             if engine.programs_built > built:
                 is_miss = engine.programs_compiled > compiled
@@ -176,8 +188,8 @@ class Descriptor(abc.ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._problem_text(self.args)[1]}: {self.impl}>"
 
-    def _settle(self, policy: Policy) -> _Settled:
-        views = self._views(self._given)
+    def _settle(self, request: _Request) -> _Settled:
+        views, policy = self._views(self._given), request.policy
         for view in views.values():
             _check_view(view)
         lowerings: list[Lowering] = []
@@ -193,6 +205,7 @@ class Descriptor(abc.ABC):
             size = max(lowering.scratchpad_bytes() for lowering in lowerings)
             args["scratchpad"] = MemoryDesc((size,), DType.u8)
         return _Settled(
+            request,
             tuple(lowerings),
             FrozenMap(args),
             tuple(view.argument for view in views.values() if view.written),

@@ -107,25 +107,25 @@ class Primitive:
             for step, program in zip(built.steps, built.programs, strict=True)
         }
 
-    def _checked(self, args: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
-        """The call for these shapes, and each argument's buffer and base."""
-        key = (*args, *[v._key if isinstance(v, Memory) else 0 for v in args.values()])
-        call = self._calls.get(key)
+    def _checked(self, args: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
+        """The call for these shapes, and the arguments with a Slot in place of each number."""
+        parts, storages = [*args], set()
+        for value in args.values():
+            if isinstance(value, Memory):
+                parts.append(value._key)
+                storages.add(value._storage)
+            else:
+                parts.append("")
+        call = self._calls.get(key := tuple(parts))
         if call is None:
             call = self._prepare(args)
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
             self._calls[key] = call
-        slots: dict[str, Any] = {}
-        storages, memories = set(), 0
-        for name, value in args.items():
-            if isinstance(value, Memory):
-                slots[name] = value._slot
-                storages.add(value._storage)
-                memories += 1
-            else:
-                slots[name] = number_slot(name, self.descriptor.args[name].dtype, value)
-        if len(storages) < memories:
+        slots = args
+        if call.numbers:
+            slots = args | {n: number_slot(n, dtype, args[n]) for n, dtype in call.numbers}
+        if len(storages) + len(call.numbers) < len(args):
             check_overlap(args, self._outputs, self._in_place)
         if self._check_call:
             self._check_call(args)
@@ -152,7 +152,8 @@ class Primitive:
             scratch_bytes = max(scratch_bytes, size)
             launches += _sized_launches(built, actual, offsets)
         impl = routed[0][0].impl if routed else descriptor.impl
-        borrowed = [n for n, v in args.items() if isinstance(v, Memory) and v._region.is_borrowed]
+        memories = [name for name, value in args.items() if isinstance(value, Memory)]
+        borrowed = [name for name in memories if args[name]._region.is_borrowed]
         engine = self._engine
 
         def log(milliseconds: float) -> None:
@@ -162,6 +163,7 @@ class Primitive:
             tuple(launches),
             scratch_bytes,
             any(launch.scratch or TICKETS in launch.names for launch in launches),
+            tuple((name, descs[name].dtype) for name in args if name not in memories),
             (*self._outputs, *borrowed),
             log,
         )
