@@ -1,0 +1,198 @@
+"""Tensors past 2^32 elements, on every kernel. They need a GPU with 32 GiB of memory.
+
+Rows repeat with a prime period, so an offset that wraps lands on other values. numpy judges the
+first period, and a kernel of the test's own compares every later byte with it.
+"""
+
+import os
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import dnnpy as dnn
+from dnnpy import MemoryDesc
+
+BITS = int(os.environ.get("HUGE_BITS", "32"))  # Fewer try these tests out on any device.
+ELEMENTS = 2**BITS + 2 ** (BITS - 8)
+PERIOD = 251
+PERIODIC = """
+#define EACH(i) for (ulong i = get_global_id(0); i < size; i += get_global_size(0))
+kernel void repeat(global uchar* x, ulong period, ulong size) {
+    EACH(i) if (i >= period) x[i] = x[i % period];
+}
+kernel void compare(global uchar* x, ulong period, ulong size, global ulong* fault) {
+    EACH(i) if (x[i] != x[i % period]) *fault = i;
+}
+"""
+
+
+class Tensors:
+    """Row-major memories that repeat along their first axis."""
+
+    def __init__(self, stream):
+        self.engine, self.stream = stream.engine, stream
+        program = cl.Program(self.engine.context, PERIODIC).build(["-w"], cache_dir=False)
+        self._repeat, self._compare = program.repeat, program.compare
+
+    def repeating(self, desc, first_rows):
+        memory = dnn.Memory(self.engine, desc)
+        self._first_period(memory).write(self.stream, first_rows)
+        self._launch(self._repeat, memory)
+        return memory
+
+    def poisoned(self, desc):
+        memory = dnn.Memory(self.engine, desc)
+        memory.view(MemoryDesc((1,), "u8")).write(self.stream, [255])
+        self._launch(self._repeat, memory, period=1)
+        return memory
+
+    def first_rows(self, memory):
+        """Once all later rows are known to repeat them."""
+        fault = dnn.Memory.from_numpy(self.engine, np.zeros(1, np.int64))
+        self._launch(self._compare, memory, fault.buffer)
+        assert not fault.numpy(), f"byte {fault.numpy()[0]} of {memory} is wrong"
+        return self._first_period(memory).numpy().astype(np.float64)
+
+    def check(self, describe, expected, rtol=0, **inputs):
+        """Runs each kernel of `describe(impl=...)`, with `inputs` in the layouts that it wants."""
+        for impl in describe().impls:
+            try:
+                result = self._run(describe(impl=impl), inputs)
+                np.testing.assert_allclose(result, expected, rtol)
+            except (AssertionError, dnn.Error) as error:
+                error.add_note(f"kernel: {impl}")
+                raise
+
+    def _run(self, pd, inputs):
+        args = {"dst": self.poisoned(pd.args["dst"]), **inputs}
+        for name, desc in pd.args.items():
+            if args[name].desc != desc:
+                args[name] = dnn.reorder(self.stream, args[name], desc)
+        pd.create().execute(self.stream, **args).wait()
+        return self.first_rows(args["dst"])
+
+    def _first_period(self, memory):
+        rows, *rest = memory.desc.dims
+        return memory.view(MemoryDesc((min(rows, PERIOD), *rest), memory.desc.dtype))
+
+    def _launch(self, kernel, memory, *more, period=None):
+        sizes = period or self._first_period(memory).desc.nbytes, memory.desc.nbytes
+        grid = (self.engine.device.max_compute_units * 2048,)
+        kernel(self.stream.queue, grid, None, memory.buffer, *map(np.uint64, sizes), *more).wait()
+
+
+@pytest.fixture(scope="module")
+def tensors(engine, stream):
+    device = engine.device
+    if BITS > 28 and not (device.type & cl.device_type.GPU and device.global_mem_size >= 2**35):
+        pytest.skip("it needs a GPU with 32 GiB")
+    return Tensors(stream)
+
+
+def small_integers(rng, *dims):
+    """Their sums are exact in any order."""
+    return rng.integers(-2, 3, dims).astype(np.float64)
+
+
+def matmul_of(engine, *descs, **options):
+    return lambda impl=None: dnn.MatmulDesc(engine, *descs, impl=impl, **options)
+
+
+def test_many_rows(engine, tensors, rng):
+    rows, square = MemoryDesc((ELEMENTS // 64 + 3, 64), "f16"), MemoryDesc((64, 64), "f16")
+    src, weights = small_integers(rng, PERIOD, 64), small_integers(rng, 64, 64)
+    tensors.check(
+        matmul_of(engine, rows, square, rows),
+        src @ weights,
+        src=tensors.repeating(rows, src),
+        weights=dnn.Memory.from_numpy(engine, weights, square),
+    )
+
+
+def test_many_batches(engine, tensors, rng):
+    desc = MemoryDesc((ELEMENTS // 4096 + 3, 64, 64), "f16")
+    values = small_integers(rng, PERIOD, 64, 64)
+    operand = tensors.repeating(desc, values)
+    tensors.check(
+        matmul_of(engine, desc, desc, desc), values @ values, src=operand, weights=operand
+    )
+
+
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize(("dtype", "tag"), [("f16", "ab"), ("s4", "any")])
+def test_large_weights(engine, tensors, rng, dtype, tag, m):
+    k = 2 ** (BITS // 2) * (2 if dtype == "s4" else 1)
+    n = 2 ** (BITS // 2) + 256
+    src, weights = small_integers(rng, m, k), small_integers(rng, PERIOD, n)
+    expected = np.pad(src, [(0, 0), (0, -k % PERIOD)]).reshape(m, -1, PERIOD).sum(1) @ weights
+    descs = MemoryDesc((m, k), "f16"), MemoryDesc((k, n), dtype, tag), MemoryDesc((m, n), "f32")
+    tensors.check(
+        matmul_of(engine, *descs),
+        expected,
+        src=dnn.Memory.from_numpy(engine, src, descs[0]),
+        weights=tensors.repeating(MemoryDesc((k, n), dtype), weights),
+    )
+
+
+def test_one_extent_past_32_bits(engine, tensors, rng):
+    column, one = MemoryDesc((ELEMENTS + 3, 1), "s8"), MemoryDesc((1, 1), "s8")
+    src = rng.integers(-40, 40, (PERIOD, 1))
+    tensors.check(
+        matmul_of(engine, column, one, column),
+        src * 3,
+        src=tensors.repeating(column, src),
+        weights=dnn.Memory.from_numpy(engine, [[3]], one),
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tag"), [("f16", "ab"), ("s8", "ba"), ("s8", "aB16b")])
+def test_reorder_there_and_back(engine, tensors, rng, dtype, tag):
+    plain = MemoryDesc((ELEMENTS // 1000, 1000), "s8")
+    other, values = MemoryDesc(plain.dims, dtype, tag), rng.integers(-128, 128, (PERIOD, 1000))
+    middle = dnn.reorder(tensors.stream, tensors.repeating(plain, values), other)
+    last = plain.dims[0] - 1
+    assert middle.submemory((1, 1), (last, 992)).numpy() == values[last % PERIOD, 992]
+    tensors.check(
+        lambda impl=None: dnn.ReorderDesc(engine, other, plain, impl=impl), values, src=middle
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_concat(engine, tensors, rng, axis):
+    rows = ELEMENTS // 1000 // PERIOD * PERIOD + PERIOD
+    first = rng.integers(0, 255, (PERIOD, 1000))
+    second = rng.integers(0, 255, (PERIOD, 13)) if axis else first
+    descs = [MemoryDesc((rows, 1000), "u8"), MemoryDesc((rows, 13) if axis else first.shape, "u8")]
+    tensors.check(
+        lambda impl=None: dnn.ConcatDesc(engine, descs, axis, impl=impl),
+        np.hstack([first, second]) if axis else first,
+        src_0=tensors.repeating(descs[0], first),
+        src_1=tensors.repeating(descs[1], second),
+    )
+
+
+def test_layers(engine, tensors, rng):
+    desc, x = MemoryDesc((ELEMENTS // 1000, 1000), "f16"), small_integers(rng, PERIOD, 1000)
+    src = tensors.repeating(desc, x)
+    for kind, options, expected in (
+        (dnn.EltwiseDesc, {"alg": "abs"}, np.abs(x)),
+        (dnn.SoftmaxDesc, {"axis": 1}, np.exp(x) / np.exp(x).sum(1, keepdims=True)),
+        (dnn.RmsNormDesc, {}, x / np.sqrt((x * x).mean(1, keepdims=True))),
+    ):
+
+        def describe(impl=None, kind=kind, options=options):
+            return kind(engine, src=desc, dst=desc, impl=impl, **options)
+
+        tensors.check(describe, expected, 1e-3, src=src)
+
+
+def test_host_copies(engine, tensors, rng):
+    values = rng.integers(0, 256, (PERIOD, 4096), np.uint8)
+    whole = np.tile(values, (ELEMENTS // values.size + 1, 1))
+    memory = dnn.Memory.from_numpy(engine, whole)
+    np.testing.assert_array_equal(tensors.first_rows(memory), values)
+    last = memory.submemory((1, 4096), (len(whole) - 1, 0))
+    whole[-1] = values[7]
+    last.write(tensors.stream, values[7])
+    assert np.array_equal(memory.numpy().view(np.uint64), whole.view(np.uint64))
