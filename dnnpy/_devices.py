@@ -17,6 +17,7 @@ _HOW_TO_GET_A_DEVICE = (
     "no OpenCL device was found. Install your GPU's driver, or a CPU runtime from dnnpy's "
     "checkout: `pip install '.[cpu]'` (Intel's, for any x86-64 CPU) or `pip install '.[pocl]'`"
 )
+_TARGETS_BELOW_AVX512 = ("core-avx2", "corei7-avx", "corei7")
 
 
 class ForkState:
@@ -103,7 +104,7 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         local_memory=device.local_mem_size,
         max_parameter_bytes=device.max_parameter_size,
         extensions=extensions,
-        vector_width=device.native_vector_width_float,
+        vector_width=_vector_width(device),
         exact_division=bool(
             device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         ),
@@ -112,6 +113,14 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         else 0,
     )
     return attrs.evolve(facts, tuning=_tuning.load(facts))
+
+
+def _vector_width(device: cl.Device) -> int:
+    """Told to compile for a CPU without AVX-512, Intel's runtime still reports the host's width."""
+    is_intel_cpu = _kind(device) == "cpu" and "Intel" in device.platform.name
+    if is_intel_cpu and os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") in _TARGETS_BELOW_AVX512:
+        return min(device.native_vector_width_float, 8)
+    return device.native_vector_width_float
 
 
 def _kind(device: cl.Device) -> str:
