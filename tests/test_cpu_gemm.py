@@ -1,6 +1,7 @@
 """The CPU gemm kernels against float64 numpy, at the edges of their tiles, blocks and groups."""
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from harness import check_matmul, dequantized, execute, few_examples, random_arguments
 from hypothesis import given
@@ -15,7 +16,9 @@ STREAM, BLOCKED = "cpu:gemm:stream", "cpu:gemm:blocked"
 
 
 @pytest.fixture(scope="module")
-def stream():
+def stream(engine):
+    if engine.device.type == cl.device_type.CPU:
+        return dnn.Stream(engine)
     try:
         return dnn.Stream(dnn.Engine("cpu"))
     except dnn.DeviceError:

@@ -5,7 +5,7 @@ from .._extents import round_up
 from ..gpu.kernel import Launch
 from ..gpu.problem import GemmProblem
 from ..gpu.source import Source
-from .tiles import Blocking, CpuGemm, has_runs_of_eight, weights_piece
+from .tiles import Blocking, CpuGemm, has_integer_terms, has_runs, lanes, weights_piece
 
 
 class GemmBlocked(CpuGemm):
@@ -13,13 +13,16 @@ class GemmBlocked(CpuGemm):
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)
-        piece = weights_piece(problem)
+        height, width = _register_tile(problem.rows, facts)
         source.define(
-            PIECE=piece,
-            WEIGHTS_BY_COLUMNS=has_runs_of_eight(problem.weights, -2) and piece % 8 == 0,
+            HEIGHT=height,
+            WIDTH=width,
+            PIECE=weights_piece(problem),
+            SHORT_PAIRS=has_integer_terms(problem) and _fits_shorts(problem),
+            WEIGHTS_BY_COLUMNS=has_runs(problem.weights, -2, facts),
         )
         blocking = Blocking(
-            height=_height(problem.rows),
+            height=height,
             max_rows=192,
             max_columns=384,
             depth=256,
@@ -28,8 +31,12 @@ class GemmBlocked(CpuGemm):
         return [blocking.launch(source, problem, "gemm_blocked")]
 
 
-def _height(rows: int) -> int:
-    """Six rows fill 16 vector registers; fewer are taken where that spares padding."""
-    if rows <= 6:
-        return rows
-    return 4 if rows <= 16 and round_up(rows, 4) < round_up(rows, 6) else 6
+def _fits_shorts(problem: GemmProblem) -> bool:
+    zero_points = (problem.views.get(f"{name}_zero_points") for name in ("src", "weights"))
+    return all(view is None or view.dtype.bits <= 8 for view in zero_points)
+
+
+def _register_tile(rows: int, facts: DeviceFacts) -> tuple[int, int]:
+    """Rows and vectors that fill three quarters of the registers, or fewer to spare padding."""
+    height = rows if rows <= 6 else 4 if rows <= 16 and round_up(rows, 4) < round_up(rows, 6) else 6
+    return height, 4 if height <= 2 or lanes(facts) == 16 else 2

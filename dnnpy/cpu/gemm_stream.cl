@@ -3,178 +3,182 @@
 //
 //                          PANEL
 //                         +-----+- - - - - -+
-//                   PIECE |.....|           |
-//                   DEPTH |     |  weights  |   read once for each strip of src
+//                   PIECE |.....|           |   a piece comes from memory for the first strip of
+//                   DEPTH |     |  weights  |   src, and from L1 for the others
 //                         +-----+- - - - - -+
 //              DEPTH
 //            +-------+    +-----+-----------+
-//      strip |.......|    |#####|   sums    |   ## in registers: 1 or 2 rows x 32, 3 or 4 x 16
-//     TILE_M |  src  |    +-----+           |
+//      strip |.......|    |#####|   sums    |   ## in registers: all of the panel's width for a
+//     TILE_M |  src  |    +-----+           |      low strip, and half of it for a tall one
 //            +-------+    +-----------------+
 //                                TILE_N
 //
 //   HEIGHTS          bit h is set if there is code for a strip of h rows; the tallest is HEIGHT
+//   TALLEST_WIDE     the tallest strip whose sums fit the registers at the panel's whole width
 //   ROW_STRIDE       elements from one row of the weights to the next, without NIBBLE_WORDS
 //   PREFETCH_BYTES   how far ahead the weights are requested
-//
-// A 4-bit weight costs a mask, a conversion and the multiply-add. Nibble j is not shifted down, so
-// it reads 16^j times too large, and its src value is divided by as much beforehand. The zero point
-// leaves through sum(x * (q - zero)) = sum(x * q) - zero * sum(x).
 
 #include "cpu/tile.h"
 
 #if NIBBLE_WORDS
-typedef float PieceTotals[DEPTH / PIECE + 2];
-
-// Nibble 7 is shifted, since its top bit would read as a sign.
-#define NIBBLE(words, j) \
-    convert_float8(as_int8((j) == 7 ? (words) >> 28 : (words) & 15u << 4 * (j)))
-
-INLINE float sum_of_lanes(float8 v) {
-    const float4 halves = v.lo + v.hi;
-    return (halves.x + halves.z) + (halves.y + halves.w);
-}
-
-// Dividing by 16^j could underflow, and the two sums could overflow or give inf - inf.
-INLINE bool has_extreme_values(const SrcRow* row, int depth) {
-    float8 sizes = 0;
-    for (int v = 0; v < CEIL_DIV(depth, 8); v++)
-        sizes += as_float8(as_int8(row->vectors[v]) & 0x7fffffff);
-    const float size = sum_of_lanes(sizes);
-    return size != 0 && !(size > 0x1p-80f && size < 0x1p100f);
-}
-
-// The slow way for such a row. It leaves zeros for the fast one.
-INLINE void multiply_directly(PARAMS, term8* sums, SrcRow* row, Tile tile, idx start, idx stop) {
-    ROLLED for (idx k = start; k < stop; row->at[k++ - start] = 0)
-        ROLLED for (int v = 0; v < CEIL_DIV(tile.columns, 8); v++) {
-            const idx b = tile.b, n = tile.n + 8 * v;
-            const float8 stored = nibble_row(nibble_words(nibble_bytes(b, k & ~7, n)), k & 7);
-            const float8 zero = weights_zeros8(ARGS, b, k, n);
-            sums[v] += row->at[k - start] * ((stored - zero) * weights_factors8(ARGS, b, k, n));
-        }
-}
-
-INLINE void prepare_for_nibbles(SrcRow* row, float* totals, idx start, idx stop) {
-    const float8 places = (float8)(1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 0x1p-16f, 0x1p-20f, 0x1p-24f, 1);
-    ROLLED for (idx k = start; k < stop;) {
-        float8 total = 0;
-        ROLLED for (const idx end = piece_end(k, stop); k < end; k += 8) {
-            total += row->vectors[(k - start) >> 3];
-            row->vectors[(k - start) >> 3] *= places;
-        }
-        *totals++ = sum_of_lanes(total);
-    }
-}
+#include "cpu/nibbles.h"
 #else
 typedef float PieceTotals[1];
 #endif
 
 typedef struct {
-    SumsRow* sums;
-    const SrcRow* src;
-    PieceTotals* totals;
-    idx b, start, stop;
-} Strip;
+    idx b, n, first, end;
+    int number;  // in its block of K
+    int depth;   // where it starts in that block
+    terms zeros[VECTORS], factors[VECTORS];
+} Piece;
 
 // Fixed bounds let the loops unroll before `height` and `width` are known, in the caller.
-#define EACH_ROW_OF_STRIP UNROLLED for (int m = 0; m < 4; m++) if (m < height)
-#define EACH_VECTOR_OF_STRIP UNROLLED for (int v = 0; v < 4; v++) if (v < width)
+#define EACH_ROW_OF_STRIP UNROLLED for (int m = 0; m < HEIGHT; m++) if (m < height)
+#define EACH_VECTOR_OF_STRIP UNROLLED for (int v = 0; v < VECTORS; v++) if (v < width)
+#define EACH_REGISTER EACH_ROW_OF_STRIP EACH_VECTOR_OF_STRIP
 
-INLINE void multiply(PARAMS, Strip strip, idx n, int vector, const int height, const int width) {
-    const idx b = strip.b;
-    int piece = 0;
-    ROLLED for (idx first = strip.start, end; first < strip.stop; first = end, piece++) {
-        end = piece_end(first, strip.stop);
-#if PIECE && HAS_weights_scales
-        prefetch_element(weights_scales, weights_scales_offset(b, first, n + 2 * PANEL));
-#endif
-#if PIECE && HAS_weights_zero_points
-        prefetch_element(weights_zero_points, weights_zero_points_offset(b, first, n + 2 * PANEL));
-#endif
-        term8 partial[4][4], zeros[4], weights[4];
-        EACH_ROW_OF_STRIP EACH_VECTOR_OF_STRIP partial[m][v] = 0;
+// Adds one strip's share of a piece to its sums, from vector `left` of the panel on.
+INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, PieceTotals* totals,
+                     const Piece* piece, int vector, int left, const int height, const int width) {
+    const idx n = piece->n + LANES * left;
+    const long last = piece->depth + piece->end - piece->first;
+    terms partial[HEIGHT][VECTORS], weights[VECTORS];
 #if NIBBLE_WORDS
-        global const uchar* bytes = nibble_bytes(b, first, n);
-        const long last = end - strip.start;
-        ROLLED for (long k = first - strip.start; k < last; k += 8, bytes += 4 * PANEL) {
-            EACH_VECTOR_OF_STRIP if (v % 2 == 0) prefetch_address(bytes + 32 * v + PREFETCH_BYTES);
-            UNROLLED for (int j = 0; j < 8; j++) {
-                EACH_VECTOR_OF_STRIP weights[v] = NIBBLE(nibble_words(bytes + 32 * v), j);
-                EACH_ROW_OF_STRIP EACH_VECTOR_OF_STRIP
-                    partial[m][v] += strip.src[m].at[k + j] * weights[v];
+    // Few sums would each wait for their last addition, so odd steps go to a second set.
+    const bool has_two_sets = height * width <= LANES / 2;
+    terms second[HEIGHT][VECTORS];
+    EACH_REGISTER partial[m][v] = second[m][v] = 0;
+    Bytes bytes = address_of(weights, weights_offset(piece->b, piece->first, n));
+    ROLLED for (long word = piece->depth / 8; 8 * word < last; word++, bytes += 4 * PANEL) {
+        EACH_VECTOR_OF_STRIP if (v * LANES % 16 == 0)
+            prefetch_to_level(bytes + 4 * LANES * v + PREFETCH_BYTES, 1);
+        UNROLLED for (int j = 0; j < 8; j++) {
+            const long step = word * 8 + j;
+            EACH_VECTOR_OF_STRIP weights[v] = decode_step(read_words(bytes + 4 * LANES * v), j);
+            EACH_REGISTER {
+                if (has_two_sets && j % 2)
+                    second[m][v] += src[m].at[step] * weights[v];
+                else
+                    partial[m][v] += src[m].at[step] * weights[v];
             }
         }
-#if HAS_weights_zero_points || NIBBLE_BIAS
-        EACH_VECTOR_OF_STRIP zeros[v] = weights_zeros8(ARGS, b, first, n + 8 * v) + NIBBLE_BIAS;
-        EACH_ROW_OF_STRIP EACH_VECTOR_OF_STRIP partial[m][v] -= zeros[v] * strip.totals[m][piece];
-#endif
+    }
+    if (has_two_sets) EACH_REGISTER partial[m][v] += second[m][v];
+    if (HAS_weights_zero_points || NIBBLE_BIAS)
+        EACH_REGISTER partial[m][v] += piece->zeros[left + v] * totals[m][piece->number];
 #else
-        // Vectors beyond the last column repeat it.
-        long offsets[4];
+    // Vectors that are not whole repeat the last that is; multiply_last_columns has their sums.
+    EACH_REGISTER partial[m][v] = 0;
+    long offsets[VECTORS];
+    EACH_VECTOR_OF_STRIP {
+        const idx column = n + LANES * v, last_whole = (N / LANES - 1) * LANES;
+        offsets[v] = weights_offset(piece->b, 0, N % PANEL ? SMALLER(column, last_whole) : column);
+    }
+    long row = (long)piece->first * ROW_STRIDE;
+    ROLLED for (long k = piece->depth; k < last; k++, row += ROW_STRIDE) {
         EACH_VECTOR_OF_STRIP {
-            const idx column = N % PANEL ? SMALLER(n + 8 * v, (N - 1) / 8 * 8) : n + 8 * v;
-            offsets[v] = weights_offset(b, 0, column);
-            zeros[v] = weights_zeros8(ARGS, b, first, column);
+            if (v * LANES * weights_bits % 512 == 0)
+                prefetch_to_level(address_of(weights, offsets[v] + row) + PREFETCH_BYTES, 1);
+            weights[v] = adjacent_terms(weights, offsets[v] + row);
+            if (HAS_weights_zero_points) weights[v] -= piece->zeros[left + v];
         }
-        ROLLED for (long k = first; k < end; k++) {
-            EACH_VECTOR_OF_STRIP {
-                const long offset = offsets[v] + k * ROW_STRIDE;
-                if (v * weights_bits % 64 == 0)
-                    prefetch_element(weights, offset + PREFETCH_BYTES * 8 / weights_bits);
-                weights[v] = adjacent_weights8(offset) - zeros[v];
-            }
-            EACH_ROW_OF_STRIP EACH_VECTOR_OF_STRIP
-                partial[m][v] += strip.src[m].at[k - strip.start] * weights[v];
-        }
+        EACH_REGISTER partial[m][v] += src[m].at[k] * weights[v];
+    }
 #endif
-        EACH_VECTOR_OF_STRIP {
-            const term8 factor = weights_factors8(ARGS, b, first, n + 8 * v);
-            EACH_ROW_OF_STRIP strip.sums[m][vector + v] += partial[m][v] * factor;
-        }
+    EACH_VECTOR_OF_STRIP if (NIBBLE_WORDS || N % LANES == 0 || n + LANES * (v + 1) <= N)
+        EACH_ROW_OF_STRIP sums[m].vectors[vector + left + v] +=
+            HAS_weights_scales ? partial[m][v] * piece->factors[left + v] : partial[m][v];
+}
+
+// The columns that fill no whole vector.
+INLINE void multiply_last_columns(PARAMS, SumsRow* sums, const SrcRow* src, Tile tile, idx start,
+                                  idx stop) {
+    const int v = tile.columns / LANES;
+    const idx b = tile.b, n = tile.n + LANES * v;
+    ROLLED for (idx k = start; k < stop; k++) {
+        const terms weights = (stored_weights(ARGS, b, k, n) - weights_zeros(ARGS, b, k, n)) *
+                              weights_factors(ARGS, b, k, n);
+        ROLLED for (int m = 0; m < tile.rows; m++)
+            sums[m].vectors[v] += src[m].at[k - start] * weights;
     }
 }
 
-// The lowest strip that there is code for and that covers `rows`, or else the tallest.
-INLINE int strip_height(int rows) {
+INLINE void load_parameters(PARAMS, Piece* piece) {
+    const idx b = piece->b, k = piece->first;
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        const idx n = piece->n + LANES * v;
+        piece->zeros[v] = weights_zeros(ARGS, b, k, n);
+#if NIBBLE_WORDS
+        piece->zeros[v] += NIBBLE_BIAS;
+#endif
+        piece->factors[v] = weights_factors(ARGS, b, k, n);
+#if PIECE && HAS_weights_scales
+        if (v * LANES * weights_scales_bits % 512 == 0)
+            prefetch_to_level(address_of(weights_scales, weights_scales_offset(b, k, n + PANEL)), 2);
+#endif
+#if PIECE && HAS_weights_zero_points
+        if (v * LANES * weights_zero_points_bits % 512 == 0)
+            prefetch_to_level(
+                address_of(weights_zero_points, weights_zero_points_offset(b, k, n + PANEL)), 2);
+#endif
+    }
+}
+
+// Strips are about equally tall. Each is the lowest that there is code for and that has its share.
+INLINE int strip_height(int rows_left) {
+    const int share = CEIL_DIV(rows_left, CEIL_DIV(rows_left, HEIGHT));
     UNROLLED for (int height = 1; height < HEIGHT; height++)
-        if (HEIGHTS >> height & 1 && rows <= height) return height;
+        if (HEIGHTS >> height & 1 && share <= height) return height;
     return HEIGHT;
 }
 
-#define MULTIPLY_IF_HEIGHT(h, width)                     \
-    if (HEIGHTS >> h & 1 && height == h)                 \
-        ROLLED for (int v = 0; v < VECTORS; v += width) \
-            multiply(ARGS, strip, tile.n + n + 8 * v, n / 8 + v, h, width)
+#define MULTIPLY_IF_HEIGHT(h)                                                                    \
+    if (HEIGHTS >> h & 1 && (HEIGHTS == 1 << h || heights[strip] == h)) {                        \
+        const int width = h <= TALLEST_WIDE ? VECTORS : VECTORS / 2;                             \
+        ROLLED for (int left = 0; left < VECTORS; left += width)                                 \
+            multiply(ARGS, sums + m, src + m, totals + m, &piece, n / LANES, left, h, width);    \
+    }
 
 CPU_KERNEL void gemm_stream(PARAMS) {
-    SrcRow src[MAX_M] CACHE_ALIGNED;
-    SumsRow sums[MAX_M] CACHE_ALIGNED;
-    PieceTotals totals[MAX_M];
+    SrcRow src[MAX_M + HEIGHT - 1] CACHE_ALIGNED;
+    SumsRow sums[MAX_M + HEIGHT - 1] CACHE_ALIGNED;
+    PieceTotals totals[MAX_M + HEIGHT - 1];
     const Tile tile = own_tile(ARGS);
-    const int last_strip = (tile.rows - 1) / HEIGHT * HEIGHT;
-    const int padded_rows = last_strip + strip_height(tile.rows - last_strip);
+    const int columns = NIBBLE_WORDS ? tile.columns : tile.columns / LANES * LANES;
+    int heights[MAX_M], strips = 0, padded_rows = 0;
+    ROLLED while (padded_rows < tile.rows)
+        padded_rows += heights[strips++] = strip_height(tile.rows - padded_rows);
 
     clear_sums(sums, tile, padded_rows);
     ROLLED for (idx start = 0; start < K; start += DEPTH) {
         const int depth = SMALLER(DEPTH, K - start);
+        const idx stop = start + depth;
         pack_src(ARGS, src, tile, padded_rows, start, depth);
 #if NIBBLE_WORDS
         ROLLED for (int m = 0; m < padded_rows; m++) {
             if (has_extreme_values(src + m, depth))
-                multiply_directly(ARGS, sums[m], src + m, tile, start, start + depth);
-            prepare_for_nibbles(src + m, totals[m], start, start + depth);
+                multiply_directly(ARGS, sums + m, src + m, tile, start, stop);
+            prepare_for_nibbles(src + m, totals[m], start, stop);
         }
+#else
+        if (N % LANES && columns < tile.columns)
+            multiply_last_columns(ARGS, sums, src, tile, start, stop);
 #endif
-        ROLLED for (int n = 0; n < tile.columns; n += PANEL)
-            ROLLED for (int m = 0; m < tile.rows; m += HEIGHT) {
-                const Strip strip = {sums + m, src + m, totals + m, tile.b, start, start + depth};
-                const int height = strip_height(tile.rows - m);
-                MULTIPLY_IF_HEIGHT(1, 4);
-                MULTIPLY_IF_HEIGHT(2, 4);
-                MULTIPLY_IF_HEIGHT(3, 2);
-                MULTIPLY_IF_HEIGHT(4, 2);
+        ROLLED for (int n = 0; n < columns; n += PANEL) {
+            Piece piece;
+            piece.b = tile.b, piece.n = tile.n + n, piece.number = 0;
+            ROLLED for (piece.first = start; piece.first < stop; piece.first = piece.end) {
+                piece.end = piece_end(piece.first, stop), piece.depth = piece.first - start;
+                load_parameters(ARGS, &piece);
+                ROLLED for (int strip = 0, m = 0; strip < strips; m += heights[strip++]) {
+                    MULTIPLY_IF_HEIGHT(1) MULTIPLY_IF_HEIGHT(2) MULTIPLY_IF_HEIGHT(3)
+                    MULTIPLY_IF_HEIGHT(4) MULTIPLY_IF_HEIGHT(5) MULTIPLY_IF_HEIGHT(6)
+                    MULTIPLY_IF_HEIGHT(7) MULTIPLY_IF_HEIGHT(8)
+                }
+                piece.number++;
             }
+        }
     }
     store_sums(ARGS, sums, tile);
 }

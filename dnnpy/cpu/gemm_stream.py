@@ -2,7 +2,7 @@
 
 from .._device_facts import DeviceFacts
 from .._dtypes import DType
-from .._extents import RUNTIME, is_multiple
+from .._extents import RUNTIME, ceil_div
 from ..gpu.kernel import Launch, require
 from ..gpu.problem import GemmProblem
 from ..gpu.source import Source
@@ -11,15 +11,17 @@ from .tiles import (
     CpuGemm,
     has_integer_terms,
     has_nibble_words,
-    has_runs_of_eight,
+    has_runs,
+    lanes,
     weights_piece,
 )
 
-_TALLEST_STRIP = 4
 _TILE_ROWS = 16
 _SHORTEST_K = 32
 """Below it, sum(x * q) - zero * sum(x) too often cancels to little more than its rounding."""
 _SLOW_TO_DECODE = (DType.f8_e4m3, DType.f4_e2m1, DType.e8m0, DType.u4, DType.s4)
+_STRIPS = {8: (4, 2), 16: (8, 5)}
+"""By lanes: the tallest strip that fits the registers, and the tallest that spans a panel."""
 
 
 class GemmStream(CpuGemm):
@@ -27,29 +29,28 @@ class GemmStream(CpuGemm):
 
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
         super().check(problem, facts)
-        if has_nibble_words(problem):
+        if has_nibble_words(problem, facts):
             require(not has_integer_terms(problem), "packed 4-bit weights need s32 sums here")
             require(problem.k >= _SHORTEST_K, f"K={problem.k!r} is below {_SHORTEST_K}")
             return
         weights = problem.weights
-        k, n = weights.axes[-2:]
         require(
-            has_runs_of_eight(weights, -1) and not k.blocks,
+            has_runs(weights, -1, facts) and not weights.axes[-2].blocks,
             f"the rows of weights {weights.desc} are not contiguous",
         )
-        require(is_multiple(n.padded, 8), f"N={n.padded!r} is not a known multiple of 8")
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        limit = _most_rows(problem)
+        limit = _most_rows(problem, facts)
         if problem.rows > limit:
             return f"M={problem.rows} is above {limit}, which repays decoding into the cache"
         return None
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)
-        heights = _strip_heights(problem)
+        tallest, tallest_wide = _STRIPS[lanes(facts)]
+        heights = _strip_heights(problem, tallest)
         piece = weights_piece(problem)
-        if has_nibble_words(problem):
+        if has_nibble_words(problem, facts):
             # The zero point is taken off each piece's sum; short pieces keep that sum small.
             piece = piece or 256
         else:
@@ -60,30 +61,34 @@ class GemmStream(CpuGemm):
         source.define(
             PIECE=piece,
             HEIGHTS=sum(1 << height for height in heights),
+            TALLEST_WIDE=tallest_wide,
             PREFETCH_BYTES=4096 if is_one_run else 256,
         )
         blocking = Blocking(
-            height=max(heights),
-            max_rows=_TILE_ROWS,
-            max_columns=512 if is_one_run else 2048,
+            height=1,
+            max_rows=min(problem.rows, _TILE_ROWS),
+            max_columns=2048,
             depth=4096 if is_one_run else 16,
             facts=facts,
         )
+        source.define(HEIGHT=max(heights))
         return [blocking.launch(source, problem, "gemm_stream")]
 
 
-def _most_rows(problem: GemmProblem) -> int:
+def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:
     """Each strip of rows decodes the weights again."""
-    if has_nibble_words(problem):
+    if has_nibble_words(problem, facts):
         return 32
     if problem.weights.dtype in _SLOW_TO_DECODE:
-        return _TALLEST_STRIP
+        return _STRIPS[lanes(facts)][0]
     return 16 if problem.weights.axes[-1].blocks else 8
 
 
-def _strip_heights(problem: GemmProblem) -> set[int]:
-    """Each height is more code to compile, so a known M gets only those that it uses."""
-    tallest = min(problem.rows, _TALLEST_STRIP)
-    if problem.m == RUNTIME:
-        return set(range(1, tallest + 1))
-    return {tallest, problem.m % tallest or tallest}
+def _strip_heights(problem: GemmProblem, tallest: int) -> set[int]:
+    """Each height is more code to compile, so a problem gets only those it is likely to use."""
+    rows = min(problem.rows, _TILE_ROWS)
+    if problem.m != RUNTIME and problem.m == rows:
+        strips = ceil_div(rows, tallest)
+        return {rows // strips, ceil_div(rows, strips)}
+    tallest = min(rows, tallest)
+    return set(range(max(tallest - 3, 1), tallest + 1))

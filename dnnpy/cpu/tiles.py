@@ -16,9 +16,6 @@ from ..gpu.problem import GemmProblem
 from ..gpu.source import Source
 from ..gpu.view import View
 
-PANEL = 32
-"""Columns of the weights that are packed, and read, together."""
-
 _NIBBLE_TYPES = (DType.u4, DType.s4)
 _NATIVE_PLATFORMS = ("Intel", "Portable Computing Language")
 _TILES_PER_CORE = 8
@@ -32,14 +29,14 @@ class CpuGemm(Kernel[GemmProblem]):
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         """Each panel is one run of memory, row by row; 4-bit integers go 8 rows to a word."""
         weights = problem.weights
-        dims = weights.desc.dims
-        if RUNTIME in dims or dims[-1] < PANEL // 2:
+        dims, panel = weights.desc.dims, panel_columns(facts)
+        if RUNTIME in dims or dims[-1] < panel // 2:
             return {}
         *batch, k, n = list(AXIS_LETTERS[: len(dims)])
         if weights.dtype in _NIBBLE_TYPES and weights_piece(problem) % 8 == 0:
-            tag = f"{n.upper()}{k.upper()}{PANEL}{n}8{k}"
+            tag = f"{n.upper()}{k.upper()}{panel}{n}8{k}"
         else:
-            tag = f"{n.upper()}{k}{PANEL}{n}"
+            tag = f"{n.upper()}{k}{panel}{n}"
         return {"weights": MemoryDesc(dims, weights.dtype, "".join(batch) + tag)}
 
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
@@ -48,6 +45,21 @@ class CpuGemm(Kernel[GemmProblem]):
         require("src_reductions" not in problem.views, "src has precomputed reductions")
         for name in ("src", "weights"):
             require(problem.views[name].dtype != DType.s32, f"{name} is s32")
+
+
+def lanes(facts: DeviceFacts) -> int:
+    """Floats in a vector. AVX-512 has twice the lanes of AVX2, and twice the registers."""
+    return 16 if facts.vector_width >= 16 else 8
+
+
+def panel_columns(facts: DeviceFacts) -> int:
+    """Columns of the weights that are packed, and read, together."""
+    return 4 * lanes(facts)
+
+
+def compiles_natively(facts: DeviceFacts) -> bool:
+    """Whether kernels become this CPU's machine code by way of LLVM, so that intrinsics work."""
+    return facts.platform.startswith(_NATIVE_PLATFORMS)
 
 
 def weights_piece(problem: GemmProblem) -> int:
@@ -61,14 +73,14 @@ def has_integer_terms(problem: GemmProblem) -> bool:
     return problem.sums_integers and not is_grouped
 
 
-def has_nibble_words(problem: GemmProblem) -> bool:
-    weights = problem.weights
+def has_nibble_words(problem: GemmProblem, facts: DeviceFacts) -> bool:
+    weights, panel = problem.weights, panel_columns(facts)
     k, n = weights.axes[-2:]
     return (
         weights.dtype in _NIBBLE_TYPES
-        and _steps_by(k, Block(8, 1), 8 * PANEL)
-        and n.blocks == (Block(PANEL, 8),)
-        and n.padded % PANEL == k.padded % 8 == 0
+        and _steps_by(k, Block(8, 1), 8 * panel)
+        and n.blocks == (Block(panel, 8),)
+        and n.padded % panel == k.padded % 8 == 0
         and weights.is_aligned(-2, 8)
         and weights_piece(problem) % 8 == 0
     )
@@ -78,9 +90,10 @@ def _steps_by(axis: Axis, block: Block, stride: int) -> bool:
     return axis.blocks == (block,) and (axis.stride == stride or axis.padded == block.size)
 
 
-def has_runs_of_eight(view: View, axis: int) -> bool:
-    """Whether one load gives eight neighbours. Nibbles must start on a whole byte."""
-    return view.is_aligned(axis, 8) if view.dtype.bits == 4 else view.is_contiguous(axis, 8)
+def has_runs(view: View, axis: int, facts: DeviceFacts) -> bool:
+    """Whether one load gives a vector of neighbours. Nibbles must start on a whole byte."""
+    is_on_bytes = view.dtype.bits > 4 or view.is_aligned(axis, 2)
+    return view.is_contiguous(axis, lanes(facts)) and is_on_bytes
 
 
 @attrs.frozen(kw_only=True)
@@ -96,17 +109,18 @@ class Blocking:
     def tile(self, problem: GemmProblem) -> tuple[int, int]:
         """Equal tiles, made smaller until each core gets the same number, and at least two."""
         m, n, batch, cores = problem.m, problem.n, problem.batch, self.facts.compute_units
+        panel = panel_columns(self.facts)
         down, across = ceil_div(m, self.max_rows), ceil_div(n, self.max_columns)
         most = min(_TILES_PER_CORE * cores, batch * m * n * problem.k // _FEWEST_PRODUCTS)
         while (count := batch * down * across) < most and (count % cores or count < 2 * cores):
             can_split_rows = m > _FEWEST_ROWS * down
-            if n > PANEL * across and (n * down >= m * across or not can_split_rows):
+            if n > panel * across and (n * down >= m * across or not can_split_rows):
                 across += 1
             elif can_split_rows:
                 down += 1
             else:
                 break
-        return round_up(ceil_div(m, down), self.height), round_up(ceil_div(n, across), PANEL)
+        return round_up(ceil_div(m, down), self.height), round_up(ceil_div(n, across), panel)
 
     def grid(self, problem: GemmProblem) -> Grid:
         rows, columns = self.tile(problem)
@@ -116,14 +130,17 @@ class Blocking:
         source.value("TILE_M", lambda p: self.tile(p)[0], per_call=True)
         source.value("TILE_N", lambda p: self.tile(p)[1], per_call=True)
         source.define(
-            HEIGHT=self.height,
             MAX_M=round_up(self.max_rows, self.height),
             MAX_N=self.max_columns,
             DEPTH=self.depth,
-            PANEL=PANEL,
-            NATIVE_PREFETCH=self.facts.platform.startswith(_NATIVE_PLATFORMS),
+            LANES=lanes(self.facts),
+            PANEL=panel_columns(self.facts),
+            NATIVE_CODE=compiles_natively(self.facts),
             INTEGER_TERMS=has_integer_terms(problem),
-            NIBBLE_WORDS=has_nibble_words(problem),
+            NIBBLE_WORDS=has_nibble_words(problem, self.facts),
             SRC_BY_COLUMNS=problem.src.stride(-2) == 1 and problem.src.stride(-1) != 1,
         )
+        for name, view in problem.views.items():
+            if name.startswith(("src", "weights")):
+                source.define(**{f"{name}_has_runs": has_runs(view, -1, self.facts)})
         return source.launch(f"cpu/{entry}.cl", entry, self.grid)
