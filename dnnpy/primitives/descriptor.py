@@ -43,14 +43,13 @@ class _Request:
 
 
 class _Settled(NamedTuple):
-    request: _Request
     lowerings: tuple[Lowering, ...]
     args: FrozenMap[MemoryDesc]
     outputs: tuple[str, ...]
     numbers: frozenset[str]
 
 
-_settled: LruCache[_Settled] = LruCache(1024)
+_settled: LruCache[tuple[_Request, _Settled]] = LruCache(1024)
 _cache_capacity: int | None = None
 
 
@@ -104,7 +103,9 @@ class Descriptor(abc.ABC):
             )
             policy = Policy.from_environment(engine._facts, impl)
             request = _Request(type(self), self._given, self.attr, policy, settings)
-            self._state = _settled.get(request) or _settled.put(request, self._settle(request))
+            # Equal descriptors share one request, so the primitive cache finds it by identity.
+            known = _settled.get(request) or _settled.put(request, (request, self._settle(policy)))
+            self._request, self._state = known
         except Error as error:
             if verbose.check:
                 message = f"create:check,{self._kind},{error},{location_of(error)}"
@@ -154,7 +155,7 @@ class Descriptor(abc.ABC):
     @property
     def cache_blob_id(self) -> str:
         """A key under which to store this primitive's cache blob."""
-        facts, settings = self.engine._facts, self._state.request.settings
+        facts, settings = self.engine._facts, self._request.settings
         identity = (__version__, self._info(self.impl), self.attr, self.args, settings)
         return hashlib.sha256(f"{identity}{facts.name}{facts.driver}".encode()).hexdigest()
 
@@ -172,11 +173,11 @@ class Descriptor(abc.ABC):
         engine._primitives.resize(get_primitive_cache_capacity())
         primitive: Primitive | None = None
         if cache_blob is None:
-            primitive = engine._primitives.get(self._state.request)
+            primitive = engine._primitives.get(self._request)
         outcome = "cache_hit"
         if primitive is None:
             compiled, built = engine.programs_compiled, engine.programs_built
-            primitive = engine._primitives.put(self._state.request, Primitive(self, cache_blob))
+            primitive = engine._primitives.put(self._request, Primitive(self, cache_blob))
             outcome = "kernel_cache_hit"
             if engine.programs_built > built:
                 is_miss = engine.programs_compiled > compiled
@@ -188,8 +189,8 @@ class Descriptor(abc.ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._problem_text(self.args)[1]}: {self.impl}>"
 
-    def _settle(self, request: _Request) -> _Settled:
-        views, policy = self._views(self._given), request.policy
+    def _settle(self, policy: Policy) -> _Settled:
+        views = self._views(self._given)
         for view in views.values():
             _check_view(view)
         lowerings: list[Lowering] = []
@@ -205,7 +206,6 @@ class Descriptor(abc.ABC):
             size = max(lowering.scratchpad_bytes() for lowering in lowerings)
             args["scratchpad"] = MemoryDesc((size,), DType.u8)
         return _Settled(
-            request,
             tuple(lowerings),
             FrozenMap(args),
             tuple(view.argument for view in views.values() if view.written),
