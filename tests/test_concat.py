@@ -21,13 +21,13 @@ def joined(srcs, tag, dtype=None, axis=1):
     return MemoryDesc(dims, dtype or srcs[0].dtype, tag)
 
 
-def run(pd, stream, arrays):
+def run(pd, stream, arrays, **scales):
     args = {
         f"src_{index}": dnn.Memory.from_numpy(pd.engine, array, pd.srcs[index])
         for index, array in enumerate(arrays)
     }
     dst = Guarded(pd.engine, pd.args["dst"]).memory
-    pd.create().execute(stream, **args, dst=dst)
+    pd.create().execute(stream, **args, **scales, dst=dst)
     return dst
 
 
@@ -42,7 +42,13 @@ def test_mixed_types_and_layouts_with_a_scale_and_an_activation(stream, rng, typ
 
 @pytest.mark.parametrize(
     ("dtype", "tag"),
-    [("f16", "b_fs_yx_fsv16"), ("s8", "b_fs_yx_fsv32"), ("f32", "nChw16c"), ("u8", "byxf")],
+    [
+        ("f16", "b_fs_yx_fsv16"),
+        ("s8", "b_fs_yx_fsv32"),
+        ("f32", "nChw16c"),
+        ("u8", "nChw16c"),
+        ("u8", "byxf"),
+    ],
 )
 def test_sources_that_start_inside_a_block(stream, rng, dtype, tag):
     srcs = sources([13, 64, 1, 67], dtype, tag, (4, None, 2, 4))
@@ -64,6 +70,12 @@ def test_sources_in_other_layouts_are_transposed(stream, rng, tag):
     check_concat(pd, stream, rng)
 
 
+def test_a_transposed_source_may_start_and_end_inside_a_block(stream, rng):
+    srcs = sources([5, 53], "s8", "nchw", (2, None, 5, 8))
+    pd = dnn.ConcatDesc(stream.engine, srcs, 1, joined(srcs, "nChw16c"), impl="mixed")
+    check_concat(pd, stream, rng)
+
+
 @pytest.mark.parametrize(
     ("dims", "dtype", "tags"),
     [
@@ -73,13 +85,15 @@ def test_sources_in_other_layouts_are_transposed(stream, rng, tag):
         ((2, 35, 3, 5), "f32", "nChw16c nchw"),
         ((1, 1, 2, 4), "f16", "nchw nChw16c"),
         ((2, 1, 2, 4), "f16", "nChw16c nchw"),
+        ((1, 21, 7, 7), "bf16", "nchw nChw8c"),
     ],
 )
 def test_a_reorder_transposes_in_tiles(stream, rng, dims, dtype, tags):
-    pd = dnn.ReorderDesc(as_gpu(stream.engine), *(MemoryDesc(dims, dtype, t) for t in tags.split()))
-    assert pd.impl == "generic:reorder:transpose"
-    values = random_arguments(rng, pd.args)
-    np.testing.assert_array_equal(execute(pd, stream, values)["dst"], values["src"])
+    for engine in (stream.engine, as_gpu(stream.engine)):
+        pd = dnn.ReorderDesc(engine, *(MemoryDesc(dims, dtype, tag) for tag in tags.split()))
+        assert pd.impl == "generic:reorder:transpose"
+        values = random_arguments(rng, pd.args)
+        np.testing.assert_array_equal(execute(pd, stream, values)["dst"], values["src"])
 
 
 def test_padded_channels_along_a_spatial_axis_leave_no_nan(stream):
@@ -126,6 +140,15 @@ def test_sources_of_many_launches_keep_their_own_scales(stream, rng):
     attr = dnn.Attr(scales={f"src_{index}": dnn.Quant() for index in range(len(srcs))})
     engine = ocloc.pretend(stream.engine, few_arguments)
     check_every_concat_kernel(engine, stream, rng, srcs, 1, joined(srcs, "nChw16c", "f16"), attr)
+
+
+def test_scales_may_be_numbers(stream, rng):
+    srcs = sources([3, 16], "s8", "bfyx")
+    attr = dnn.Attr(scales={"src_0": dnn.Quant(), "src_1": dnn.Quant()})
+    pd = dnn.ConcatDesc(stream.engine, srcs, 1, joined(srcs, "bfyx", "f32"), attr)
+    first, second = (rng.integers(-128, 128, src.dims) for src in srcs)
+    dst = run(pd, stream, [first, second], src_0_scales=0.5, src_1_scales=-3)
+    np.testing.assert_array_equal(dst.numpy(), np.concatenate([first / 2, second * -3], 1))
 
 
 def test_producers_write_in_place_and_the_concat_skips_them(stream, rng):

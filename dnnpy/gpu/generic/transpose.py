@@ -7,7 +7,7 @@ import attrs
 from ..._device_facts import DeviceFacts
 from ..._extents import Dims, ceil_div
 from ..._memory import VECTOR_BITS
-from ..accessors import offset_expression
+from ..accessors import offset_expression, storage_type
 from ..concat_pieces import unravel
 from ..kernel import Kernel, Launch, require
 from ..problem import MAX_INDEX, ReorderProblem
@@ -18,6 +18,8 @@ _ACCESS_TYPES = {8: "uchar", 16: "ushort", 32: "uint", 64: "uint2", 128: "uint4"
 _TILE_BYTES = 16384
 _LINE_BYTES = 128
 """A cache line, and one row of the banks of local memory."""
+_SQUARE_BYTES = 64
+"""The longest row of a square that a CPU turns in its registers."""
 _GROUP = 256
 _LOADS = 4
 """How many vectors a GPU's work-item loads before it waits for any."""
@@ -68,8 +70,9 @@ def transpose_launch(
     """Fills dst from `starts` up to `ends`: with src, and with zeros past its end."""
     src, dst = problem.src, _with_padding(problem.dst)
     x, y = transposed_axes(problem)
-    width_x = _width(_with_padding(src), x, src.axes[x].padded)
-    width_y = _width(dst, y, 0)
+    side = _square_side(problem) if facts.kind == "cpu" else None
+    width_x = side or _width(_with_padding(src), x, src.axes[x].padded)
+    width_y = side or _width(dst, y, 0)
     lengths = ends[x] - starts[x], ends[y] - starts[y] // width_y * width_y
     along_x, along_y = _tile(problem, facts, (x, y), lengths, (width_x, width_y))
 
@@ -101,17 +104,10 @@ def transpose_launch(
         source.code(f"#define {macro}(x, y) {text}")
     source.code(f"#define DECLARE_INDICES(group) {unravel('group', sizes)}")
 
-    src_bytes = src.dtype.bits // 8
-    loads = along_x.size * along_y.size // width_x
-    group = 1 if facts.kind == "cpu" else min(_GROUP, facts.max_work_group, loads)
-    group = 1 << group.bit_length() - 1
-    skew_bytes = max(4, src_bytes, _LINE_BYTES // (along_y.size // width_y)) % _LINE_BYTES
     source.define(
         COPIES_BITS=problem.copies_bits,
         offset_t="int" if groups <= MAX_INDEX else "long",
         uoffset_t="uint" if groups <= MAX_INDEX else "ulong",
-        src_access=_ACCESS_TYPES[width_x * src.dtype.bits],
-        dst_access=_ACCESS_TYPES[width_y * dst.dtype.bits],
         TILE_X=along_x.size,
         TILE_Y=along_y.size,
         WIDTH_X=width_x,
@@ -119,14 +115,44 @@ def transpose_launch(
         X_END=lengths[0],
         Y_START=starts[y],
         Y_END=ends[y],
+    )
+    if side:
+        source.define(src_row=f"{storage_type(src.dtype)}{side}", LOG2_SIDE=side.bit_length() - 1)
+        entry, group = "transpose_squares", 1
+    else:
+        entry, group = "transpose", _define_local_tile(source, problem, facts, along_x, along_y)
+    return source.launch(f"gpu/generic/{entry}.cl", entry, lambda _: ((groups * group,), (group,)))
+
+
+def _square_side(problem: ReorderProblem) -> int | None:
+    """The largest that cuts through no block, if that is worth a vector."""
+    blocks = (b.size for view in (problem.src, problem.dst) for a in view.axes for b in a.blocks)
+    side = math.gcd(16, _SQUARE_BYTES * 8 // problem.src.dtype.bits, *blocks)
+    return side if side >= 4 else None
+
+
+def _define_local_tile(
+    source: Source[ReorderProblem],
+    problem: ReorderProblem,
+    facts: DeviceFacts,
+    along_x: _Side,
+    along_y: _Side,
+) -> int:
+    """Defines what transpose.cl alone needs, and returns the size of a work-group."""
+    src_bytes = problem.src.dtype.bits // 8
+    loads = along_x.size * along_y.size // along_x.width
+    group = 1 << min(_GROUP, facts.max_work_group, loads).bit_length() - 1
+    bands = along_y.size // along_y.width
+    skew_bytes = max(4, src_bytes, _LINE_BYTES // bands) % _LINE_BYTES
+    source.define(
+        src_access=_ACCESS_TYPES[along_x.width * problem.src.dtype.bits],
+        dst_access=_ACCESS_TYPES[along_y.width * problem.dst.dtype.bits],
         GROUP=group,
-        LOADS=1 if group == 1 else min(_LOADS, loads // group),
+        LOADS=min(_LOADS, loads // group),
         SKEW=skew_bytes // src_bytes,
-        LOCAL_ALIGNMENT=math.gcd(skew_bytes, width_x * src_bytes),
+        LOCAL_ALIGNMENT=math.gcd(skew_bytes, along_x.width * src_bytes),
     )
-    return source.launch(
-        "gpu/generic/transpose.cl", "transpose", lambda _: ((groups * group,), (group,))
-    )
+    return group
 
 
 def _with_padding(view: View) -> View:
