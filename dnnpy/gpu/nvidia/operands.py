@@ -4,9 +4,8 @@ import attrs
 
 from ..._device_facts import DeviceFacts
 from ..._dtypes import DType
-from ..._extents import ceil_div, round_up
-from ..accessors import storage_type
-from ..kernel import Grid, Launch, Refusal, require
+from ..._extents import round_up
+from ..kernel import Refusal, require
 from ..problem import GemmProblem
 from ..source import Source
 from . import packed
@@ -44,7 +43,7 @@ class Operand:
         return problem.m if self.name == "src" else problem.n
 
     def copied_line(self, problem: GemmProblem) -> int:
-        return round_up(problem.k, 128 // self.dtype.bits)
+        return round_up(problem.k, max(8, 128 // self.dtype.bits))
 
 
 @attrs.frozen
@@ -156,11 +155,11 @@ def _declare(
     name, view = operand.name, problem.views[operand.name]
     if operand.is_copied:
         size = operand.dtype.bits // 8
-        _book_copy(source, problem, operand)
+        book_copy(source, problem, operand)
         pointer = f"{name}_copy_ptr"
         line = f"{source.expression(f'{name}_line', operand.copied_line)} * {size}L"
         matrix = f"(long)(b) * {'M' if name == 'src' else 'N'} * {letter}_LINE_BYTES"
-        matrix = matrix if _is_batched(problem, name) else "0"
+        matrix = matrix if is_batched(problem, name) else "0"
     else:
         across = operand.k_axis if operand.is_transposed else -3 - operand.k_axis
         step = "(0, 1, 0)" if across == -2 else "(0, 0, 1)"
@@ -177,49 +176,15 @@ def _declare(
     )
 
 
-def _is_batched(problem: GemmProblem, name: str) -> bool:
+def is_batched(problem: GemmProblem, name: str) -> bool:
     views = [view for key, view in problem.views.items() if key.startswith(name)]
     return any(view.varies(axis) for view in views for axis in range(len(view.extents) - 2))
 
 
-def _book_copy(source: Source[GemmProblem], problem: GemmProblem, operand: Operand) -> None:
-    is_batched = _is_batched(problem, operand.name)
+def book_copy(source: Source[GemmProblem], problem: GemmProblem, operand: Operand) -> None:
+    has_batch = is_batched(problem, operand.name)
     source.scratch(
         f"{operand.name}_copy",
         operand.dtype,
-        lambda p: (p.batch if is_batched else 1) * operand.lines(p) * operand.copied_line(p),
+        lambda p: (p.batch if has_batch else 1) * operand.lines(p) * operand.copied_line(p),
     )
-
-
-def copy_launches(problem: GemmProblem, facts: DeviceFacts, operands: Operands) -> list[Launch]:
-    copied = (operand for operand in (operands.src, operands.weights) if operand.is_copied)
-    return [_copy_launch(problem, facts, operand) for operand in copied]
-
-
-def _copy_launch(problem: GemmProblem, facts: DeviceFacts, operand: Operand) -> Launch:
-    name, view = operand.name, problem.views[operand.name]
-    is_batched = _is_batched(problem, name)
-    tensors = [key for key in problem.views if key.startswith(name)]
-    source = Source(problem, facts, tensors, epilogue=False)
-    _book_copy(source, problem, operand)
-    at = "b, line, k" if name == "src" else "b, k, line"
-    if operand.is_dequantized:
-        value = f"encode_{operand.dtype}({name}_value({at}))"
-    elif view.dtype == operand.dtype:
-        value = f"{name}_get({name}_offset({at}))"
-    else:
-        value = f"encode_{operand.dtype}({name}_load({at}))"
-    source.value("LINE_LENGTH", operand.copied_line)
-    source.define(
-        copy_t=storage_type(operand.dtype),
-        COPY=f"{name}_copy_ptr",
-        LINES="M" if name == "src" else "N",
-        READS_ALONG_K=view.stride(-3 - operand.k_axis) != 1,
-        **{"VALUE(b, line, k)": value},
-    )
-
-    def grid(p: GemmProblem) -> Grid:
-        squares = ceil_div(operand.lines(p), 32) * ceil_div(p.k, 32)
-        return ((p.batch if is_batched else 1) * squares * 256,), (256,)
-
-    return source.launch("gpu/nvidia/repack.cl", "repack", grid)

@@ -13,7 +13,8 @@ from ..problem import GemmProblem
 from ..source import Source
 from ..tunable import TunableGemm
 from . import packed, tiles
-from .operands import Operands, choose_operands, copy_launches, declare_operands
+from .operands import Operands, choose_operands, declare_operands
+from .repack import copy_launches
 from .tiles import Schedule, Tile
 
 _FEW_ROWS = 8
