@@ -32,3 +32,5 @@ from .primitives.one_shot import matmul as matmul
 from .primitives.primitive import Primitive as Primitive
 from .primitives.reorder import ReorderDesc as ReorderDesc
 from .primitives.reorder import reorder as reorder
+from .primitives.tuner import Tuned as Tuned
+from .primitives.tuner import tune as tune

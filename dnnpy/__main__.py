@@ -12,6 +12,7 @@ from ._version import __version__
 _COMMANDS = {
     "devices": "list the OpenCL devices, best first",
     "bench": "check or time problems written in benchdnn's grammar",
+    "tune": "find the fastest tiles for such problems on this device, and keep them",
 }
 
 
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.command == "devices":
             return _list_devices(options.arguments)
-        return int(importlib.import_module(f"dnnpy.{options.command}").main(options.arguments))
+        module = {"bench": "dnnpy.bench", "tune": "dnnpy.bench.tune"}[options.command]
+        return int(importlib.import_module(module).main(options.arguments))
     except Error as error:
         print(f"dnnpy: {error}", file=sys.stderr)
         return 2

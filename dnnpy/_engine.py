@@ -1,6 +1,7 @@
 """The engine (a device in a context) and the stream (a queue on it)."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ._errors import DeviceError, InvalidArguments
 from ._launch import Pending, launcher
 from ._lru import LruCache
 from ._programs import ProgramCache
+from ._tuning import tuning_path
 from ._verbose import verbose
 
 TICKET_COUNT = 16384
@@ -69,6 +71,11 @@ class Engine:
     def buffers_allocated(self) -> int:
         """How many device buffers this engine has made, for memories and scratchpads."""
         return self._buffers_allocated
+
+    @property
+    def tuning_file(self) -> Path:
+        """Where `tune` keeps its results for this kind of device. It may not exist yet."""
+        return tuning_path(self._facts)
 
     def _allocate(self, nbytes: int, purpose: object) -> cl.Buffer:
         self._buffers_allocated += 1

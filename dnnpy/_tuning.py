@@ -41,20 +41,31 @@ def load(facts: DeviceFacts) -> FrozenMap[tuple[int, ...]]:
 
 def read(path: Path) -> Tiles:
     try:
-        content = json.loads(path.read_bytes())
-        if content["format"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {content['format']!r}, which a later dnnpy writes")
-        return {key: tuple(map(int, tile)) for key, tile in content["tiles"].items()}
+        return _tiles_of(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise InvalidArguments(f"cannot use the tuning file {path}: {error!r}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidArguments(f"cannot use the tuning file {path}: {error}") from None
+
+
+def _tiles_of(content: object) -> Tiles:
+    if not isinstance(content, dict) or "format" not in content:
+        raise ValueError('it is not an object with a "format"')
+    if content["format"] != FORMAT_VERSION:
+        raise ValueError(f"it has format {content['format']!r}; this dnnpy reads {FORMAT_VERSION}")
+    if not isinstance(tiles := content.get("tiles"), dict):
+        raise ValueError('it has no object "tiles"')
+    for key, tile in tiles.items():
+        if not (isinstance(tile, list) and all(isinstance(number, int) for number in tile)):
+            raise ValueError(f"{key!r} is {tile!r}, not a list of integers")
+    return {key: tuple(tile) for key, tile in tiles.items()}
 
 
 def add(facts: DeviceFacts, tiles: Tiles) -> Path:
     """Keeps the entries already there. A file that cannot be read is never overwritten."""
     path = tuning_path(facts)
-    content = {"format": FORMAT_VERSION, "device": facts.name, "tiles": {**read(path), **tiles}}
+    merged = {key: [*map(int, tile)] for key, tile in {**read(path), **tiles}.items()}
+    content = {"format": FORMAT_VERSION, "device": facts.name, "tiles": merged}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

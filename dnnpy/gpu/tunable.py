@@ -18,9 +18,12 @@ class TunableGemm(Kernel[GemmProblem], Generic[T]):
         """The tiles that can run the problem, the most promising first."""
 
     def tile(self, problem: GemmProblem, facts: DeviceFacts) -> T:
-        candidates = self.candidates(problem, facts)
-        tuned = facts.tuning.get(self.tuning_key(problem)) if facts.tuning else None
-        return next((tile for tile in candidates if tile == tuned), candidates[0])
+        return self.tuned_tile(problem, facts) or self.candidates(problem, facts)[0]
+
+    def tuned_tile(self, problem: GemmProblem, facts: DeviceFacts) -> T | None:
+        if not facts.tuning or not (tuned := facts.tuning.get(self.tuning_key(problem))):
+            return None
+        return next((tile for tile in self.candidates(problem, facts) if tile == tuned), None)
 
     def tuning_key(self, problem: GemmProblem) -> str:
         """Stored in tuning files, so its form must not change. Post-ops do not count."""

@@ -1,14 +1,16 @@
 """What all primitive descriptors share."""
 
 import abc
+import copy
 import hashlib
 import os
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import attrs
 
+from .._device_facts import DeviceFacts
 from .._dtypes import DType
 from .._engine import Engine, require_instance
 from .._errors import Error, InvalidArguments
@@ -188,6 +190,12 @@ class Descriptor(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._problem_text(self.args)[1]}: {self.impl}>"
+
+    def _with_facts(self, facts: DeviceFacts) -> Self:
+        """The same problem, settled as if the device were so. It is not for the caches."""
+        other = copy.copy(self)
+        other._state = self._settle(attrs.evolve(self._state.lowerings[0].policy, facts=facts))
+        return other
 
     def _settle(self, policy: Policy) -> _Settled:
         views = self._views(self._given)

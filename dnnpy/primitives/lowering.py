@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from .._extents import RUNTIME, format_dims
 from ..gpu.problem import GemmProblem, Problem
+from ..gpu.tunable import TunableGemm
 from .dispatch import Kernels, Policy, Selection, select
 from .fold import Blocked, Fold, apply_fold, choose_fold, unfold_layouts
-from .plan import plan, scratch_layout
+from .plan import main_part, plan, scratch_layout
 
 
 class Lowering:
@@ -66,6 +67,13 @@ class Lowering:
         for kernel, reason, _ in self.selection.passed_over:
             yield f"passed over {kernel.name}: {reason}"
         yield f"chose {self.impl}"
+        kernel, problem = self.selection.ranked[0], main_part(self.folded)
+        if (
+            isinstance(kernel, TunableGemm)
+            and isinstance(problem, GemmProblem)
+            and (tile := kernel.tuned_tile(problem, self.policy.facts))
+        ):
+            yield f"the tuning file gives it {tile}"
         shown = self.impl
         for variant in self.folded.variants()[1:]:
             name = self.select(variant).ranked[0].name

@@ -1,0 +1,139 @@
+"""Times every tile of a descriptor's gemm kernel, and keeps the fastest for this kind of device."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import pyopencl as cl
+
+from .. import _tuning
+from .._devices import device_errors
+from .._engine import Stream, require_instance
+from .._errors import InvalidArguments
+from .._extents import RUNTIME
+from .._frozen_map import FrozenMap
+from .._memory import Memory
+from .._memory_desc import MemoryDesc
+from ..gpu.problem import GemmProblem
+from ..gpu.tunable import TunableGemm
+from .bound import BoundPrimitive
+from .descriptor import Descriptor
+from .plan import main_part
+from .primitive import Primitive
+
+_LEAST_GAIN = 0.02
+"""A smaller gain over the built-in tile may be noise."""
+_ROUNDS = 5
+_ROUND_SECONDS = 0.002
+_COLD_BYTES = 128 * 2**20
+"""Weights take turns until they fill this much, as they would be cold in a real model."""
+_MAX_COPIES = 16
+
+
+@attrs.frozen
+class Tuned:
+    """What the tuner found for one problem. Times are in seconds."""
+
+    problem: str
+    tile: str
+    time: float
+    built_in_time: float
+
+
+def tune(descriptor: Descriptor) -> list[Tuned]:
+    """Finds the fastest tile for a matmul or fully connected layer, for each range of a RUNTIME M.
+
+    The results go into this device's tuning file, and descriptors made afterwards use them.
+    The list is empty if the kernel has no tiles to choose from.
+    """
+    require_instance("descriptor", descriptor, Descriptor)
+    engine, lowering = descriptor.engine, descriptor._state.lowerings[0]
+    if not isinstance(gemm := lowering.folded, GemmProblem):
+        raise InvalidArguments(f"{descriptor!r} holds no gemm, and only gemms have tiles to tune")
+    if RUNTIME in (gemm.batch, gemm.n, gemm.k):
+        raise InvalidArguments(f"{descriptor!r} can be tuned only if no extent but M is RUNTIME")
+    _tuning.read(engine.tuning_file)  # Fails now, rather than after the work.
+    stream, results = Stream(engine), []
+    for variant in gemm.variants():
+        kernel, problem = lowering.select(variant).ranked[0], main_part(variant)
+        if not isinstance(kernel, TunableGemm):
+            continue
+        key = kernel.tuning_key(problem)
+        tiles = kernel.candidates(problem, engine._facts)
+        times = _time_tiles(descriptor, stream, problem.batch * problem.rows, key, tiles)
+        best = times.index(min(times)) if min(times) < times[0] * (1 - _LEAST_GAIN) else 0
+        _tuning.add(engine._facts, {key: tiles[best]})
+        engine._facts = attrs.evolve(engine._facts, tuning=_tuning.load(engine._facts))
+        results.append(Tuned(key, str(tiles[best]), times[best], times[0]))
+    return results
+
+
+def _time_tiles(
+    descriptor: Descriptor, stream: Stream, rows: int, key: str, tiles: Sequence[tuple[int, ...]]
+) -> list[float]:
+    """The tiles take turns, so that a change of clock speed touches them all."""
+    copies = list(_arguments(descriptor, stream, rows))
+    contenders = []
+    for tile in tiles:
+        facts = attrs.evolve(descriptor.engine._facts, tuning=FrozenMap({key: tile}))
+        trial = descriptor._with_facts(facts)
+        primitive = Primitive(trial)
+        scratchpad = trial.args.get("scratchpad")
+        own = {"scratchpad": Memory(trial.engine, scratchpad)} if scratchpad else {}
+        contenders.append([primitive.bind(**args, **own) for args in copies])
+    once = min(_time(stream, calls, len(calls)) for calls in contenders)
+    count = math.ceil(_ROUND_SECONDS / once)
+    rounds = [[_time(stream, calls, count) for calls in contenders] for _ in range(_ROUNDS)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _time(stream: Stream, calls: Sequence[BoundPrimitive], count: int) -> float:
+    stream.wait()
+    start = time.perf_counter()
+    for call in itertools.islice(itertools.cycle(calls), count):
+        call(stream)
+    stream.wait()
+    return (time.perf_counter() - start) / count
+
+
+def _arguments(descriptor: Descriptor, stream: Stream, rows: int) -> Iterator[Mapping[str, Any]]:
+    descs = {name: desc for name, desc in descriptor.args.items() if name != "scratchpad"}
+    output = descs[descriptor.outputs[0]].dims
+    extent = max(1, rows // math.prod(e for e in output[:-1] if e != RUNTIME))
+    descs = {name: _concrete(desc, extent) for name, desc in descs.items()}
+    shared = {name: _filled(stream, desc) for name, desc in descs.items()}
+    yield shared
+    weights = {name: desc for name, desc in descs.items() if name.startswith("weights")}
+    nbytes = sum(desc.nbytes for desc in weights.values())
+    for _ in range(min(_MAX_COPIES - 1, _COLD_BYTES // max(nbytes, 1))):
+        yield shared | {name: _filled(stream, desc) for name, desc in weights.items()}
+
+
+def _concrete(desc: MemoryDesc, extent: int) -> MemoryDesc:
+    """The first RUNTIME axis gets `extent`, and any other 1."""
+    if not desc._is_runtime:
+        return desc
+    extents = itertools.chain([extent], itertools.repeat(1))
+    dims = [next(extents) if dim == RUNTIME else dim for dim in desc.dims]
+    return MemoryDesc(dims, desc.dtype, desc.tag)
+
+
+@functools.cache
+def _ordinary_bytes() -> np.typing.NDArray[np.uint8]:
+    """In every floating type they are normal numbers, since others can change the speed."""
+    signs_and_low_bits = np.random.default_rng(0).integers(0, 256, 2**16) & 0x83
+    return (signs_and_low_bits | 0x38).astype(np.uint8)
+
+
+def _filled(stream: Stream, desc: MemoryDesc) -> Memory:
+    memory = Memory(stream.engine, desc)
+    with device_errors("filling the tuner's tensors"):
+        cl.enqueue_copy(
+            stream.queue, memory.buffer, np.resize(_ordinary_bytes(), memory.buffer.size)
+        )
+    return memory
