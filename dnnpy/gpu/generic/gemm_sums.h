@@ -107,7 +107,7 @@ INLINE void deliver8(PARAMS, total8 total, uint split, idx b, idx m, idx n) {
         vstore8(total, 0, place);
     }
 #elif EXACT_SUMS
-    dst_put8(b, m, n, convert_int8(clamp(total, (long)INT_MIN, (long)INT_MAX)));
+    dst_put8(b, m, n, convert_int8(clamp(total, (long8)INT_MIN, (long8)INT_MAX)));
 #else
     real8 x = convert_real8(total) * late_src_scale(b, m);
     if (WEIGHTS_SCALE_IS_LATE) x *= weights_scales_load8(b, 0, n);
