@@ -1,6 +1,6 @@
-"""The bandwidth of the small primitives, beside the driver's copy of as many bytes.
+"""The bandwidth of the small primitives, beside the driver's copy, on a GPU.
 
-python benchmarks/layers.py [--dtypes f32 f16 bf16] [--tokens 8192]
+python benchmarks/layers.py [--dtypes f32 f16 bf16] [--tokens 16384]
 """
 
 import argparse
@@ -43,7 +43,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["f32", "f16", "bf16"])
     parser.add_argument("--tokens", type=int, default=16384)
     options = parser.parse_args()
-    stream = dnn.Stream(dnn.Engine())
+    stream = dnn.Stream(dnn.Engine("gpu"))
     print(stream.engine.device.name)
     for dtype in options.dtypes:
         nbytes = MemoryDesc((options.tokens, WIDTH), dtype).nbytes

@@ -87,7 +87,7 @@ def our_side(stream, options):
 
 def their_sides(on_gpu, options):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
     device, dtype = ("cuda", "bfloat16") if on_gpu else ("cpu", "float32")
     if options.model == RANDOM_MODEL:
@@ -101,10 +101,9 @@ def their_sides(on_gpu, options):
         @torch.inference_mode()
         def generate(prompt, count):
             model.set_attn_implementation(attention)
-            tokens, cache = torch.tensor([prompt], device=device), None
+            tokens, cache = torch.tensor([prompt], device=device), DynamicCache()
             for _ in range(count):
-                output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-                tokens, cache = output.logits.argmax(-1), output.past_key_values
+                tokens = model(tokens, None, None, cache, logits_to_keep=1).logits.argmax(-1)
                 yield tokens.item()
 
         return generate
