@@ -5,10 +5,15 @@ RUNTIME ?= cpu
 PROMPT ?= The three primary colours are
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo demo-layer test lint
 .PRECIOUS: .venv/has-%
 
+# The prompt goes through the environment, unexpanded, so that it may hold quotes and dollars.
+demo: export DEMO_PROMPT = $(value PROMPT)
 demo: .venv/has-$(RUNTIME) .venv/has-demo
+	$(BIN)/python examples/llama.py --weights u4 --prompt="$$DEMO_PROMPT"
+
+demo-layer: .venv/has-$(RUNTIME) .venv/has-demo
 	$(BIN)/python examples/int4_layer.py
 
 test: .venv/has-$(RUNTIME) .venv/has-test
