@@ -24,9 +24,8 @@ from . import (
     MemoryDesc,
     Primitive,
     Stream,
-    reorder,
 )
-from .checkpoints import Checkpoint, QuantizedWeights, quantize
+from .checkpoints import Checkpoint, FloatWeights, QuantizedWeights, quantize
 
 __all__ = ["Linear", "replace_linears"]
 
@@ -54,45 +53,21 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         if not isinstance(self._stream, Stream):
             raise InvalidArguments(f"stream must be a dnnpy.Stream, not {type(stream).__name__}")
         self.dtype = getattr(weight, "dtype", torch.float32) if dtype is None else dtype
-        bias_values = None if bias is None else _to_numpy("bias", bias)
+        layer = _host_weights(weight, bias)
+        self.out_features, self.in_features = layer.shape
+        stored = _dtype_of("dtype", self.dtype)
+        dst, src = (MemoryDesc((RUNTIME, features), stored) for features in layer.desc.dims)
+        self.descriptor = FullyConnectedDesc(
+            self._stream.engine, src, layer.desc, dst, layer.bias_desc, layer.attr()
+        )
+        self._packed = layer.upload(self._stream, self.descriptor, src_is_reordered=True)
         self._grouping: dict[str, Any] | None = None
-        self._input_order = None
-        if isinstance(weight, QuantizedWeights):
-            self._load_quantized(weight, bias_values)
-        else:
-            self._load_floats(_to_numpy("weight", weight), bias_values)
-        self.out_features: int = weight.shape[0]
-        self.in_features: int = weight.shape[1]
+        if isinstance(layer, QuantizedWeights):
+            self._grouping = {"group_size": layer.group_size, "input_order": layer.input_order}
+        self._input_order = None if layer.input_order is None else torch.tensor(layer.input_order)
         self._primitive = self.descriptor.create()
         self._kept_call: _Call | None = None
         self._lock = threading.Lock()
-
-    def _load_floats(self, weight: NDArray[Any], bias: NDArray[Any] | None) -> None:
-        if weight.ndim != 2:
-            raise InvalidArguments(f"weight has shape {list(weight.shape)}, but needs [OC, IC]")
-        engine = self._stream.engine
-        self._packed = {} if bias is None else {"bias": Memory.from_numpy(engine, bias)}
-        plain = Memory.from_numpy(engine, weight)
-        bias_desc = None if bias is None else self._packed["bias"].desc
-        self._describe(MemoryDesc(weight.shape, weight.dtype, "any"), bias_desc, None)
-        self._packed["weights"] = reorder(self._stream, plain, self.descriptor.args["weights"])
-        self._stream.wait()
-
-    def _load_quantized(self, weight: QuantizedWeights, bias: NDArray[Any] | None) -> None:
-        if bias is not None:
-            if weight.bias is not None:
-                raise InvalidArguments("bias is given, but the quantized weights have their own")
-            weight = attrs.evolve(weight, bias=bias)
-        self._describe(weight.desc, weight.bias_desc, weight.attr())
-        self._packed = weight.upload(self._stream, self.descriptor, src_is_reordered=True)
-        self._grouping = {"group_size": weight.group_size, "input_order": weight.input_order}
-        if weight.input_order is not None:
-            self._input_order = torch.tensor(weight.input_order)
-
-    def _describe(self, weights: MemoryDesc, bias: MemoryDesc | None, attr: Any) -> None:
-        dtype = _dtype_of("dtype", self.dtype)
-        dst, src = (MemoryDesc((RUNTIME, features), dtype) for features in weights.dims)
-        self.descriptor = FullyConnectedDesc(self._stream.engine, src, weights, dst, bias, attr)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_host_tensor("input", input)
@@ -265,6 +240,18 @@ def _replacement(
     layer = Linear(weight, bias, dtype=module.weight.dtype, stream=stream)
     layer.train(module.training)
     return layer
+
+
+def _host_weights(weight: Any, bias: torch.Tensor | None) -> FloatWeights | QuantizedWeights:
+    bias_values = None if bias is None else _to_numpy("bias", bias)
+    if not isinstance(weight, QuantizedWeights):
+        values = _to_numpy("weight", weight)
+        if values.ndim != 2:
+            raise InvalidArguments(f"weight has shape {list(values.shape)}, but needs [OC, IC]")
+        return FloatWeights(values, bias=bias_values)
+    if bias is not None and weight.bias is not None:
+        raise InvalidArguments("bias is given, but the quantized weights have their own")
+    return weight if bias is None else attrs.evolve(weight, bias=bias_values)
 
 
 @functools.cache

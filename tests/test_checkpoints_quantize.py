@@ -4,10 +4,10 @@ import attrs
 import ml_dtypes
 import numpy as np
 import pytest
-from checkpoint_harness import check_on_device, describe
+from checkpoint_harness import check_on_device, describe, run
 
 import dnnpy as dnn
-from dnnpy.checkpoints import QuantizedWeights, quantize
+from dnnpy.checkpoints import FloatWeights, QuantizedWeights, quantize, stack
 
 STEPS = {"u4": 15, "s4": 7, "u8": 255, "s8": 127}
 
@@ -90,3 +90,38 @@ def test_a_descriptor_of_other_weights_is_refused(stream, rng):
 def test_an_input_order_must_cover_the_inputs():
     with pytest.raises(dnn.InvalidArguments, match="every input"):
         QuantizedWeights(np.ones((1, 3), np.int8), np.ones((1, 1)), input_order=np.array([0, 2, 2]))
+
+
+def test_float_weights_are_rounded_to_their_dtype_on_upload(stream, rng):
+    weights, bias = rng.standard_normal((40, 6), np.float32), np.arange(40, dtype=np.float32)
+    layer, rounded = FloatWeights(weights, "f16", bias=bias), weights.astype(np.float16)
+    np.testing.assert_array_equal(layer.dequantize(), rounded)
+    np.testing.assert_array_equal(run(stream, layer, np.eye(6)), rounded.T + bias)
+    with pytest.raises(dnn.InvalidArguments, match=r"weights is .*f32.* in the descriptor"):
+        layer.upload(stream, describe(stream.engine, FloatWeights(weights, bias=bias)))
+    with pytest.raises(dnn.InvalidArguments, match="dtype='u4' must be"):
+        FloatWeights(weights, "u4")
+
+
+@pytest.mark.parametrize("make", [quantize, FloatWeights])
+def test_stacked_layers_keep_their_weights_and_biases(rng, make):
+    biases = np.full(2, 3, ml_dtypes.bfloat16), None, np.full(2, 5, np.float16)
+    layers = [make(rng.standard_normal((2, 200)), bias=bias) for bias in biases]
+    whole = stack(layers)
+    np.testing.assert_array_equal(whole.dequantize(), np.vstack([x.dequantize() for x in layers]))
+    assert whole.bias.tolist() == [3, 3, 0, 0, 5, 5]
+
+
+def test_layers_that_are_stored_differently_are_not_stacked(rng):
+    weights = rng.standard_normal((4, 64))
+    layer = quantize(weights, "u4", 32)
+    for other, message in [
+        (FloatWeights(weights), "differ in type"),
+        (quantize(weights[:, :60], "u4", 32), "number of inputs"),
+        (attrs.evolve(layer, group_size=40), "groups"),
+        (attrs.evolve(layer, zero_points=None), "zero points"),
+        (attrs.evolve(layer, input_order=rng.permutation(64)), "input_order"),
+        (weights, r"layers\[1\] must be"),
+    ]:
+        with pytest.raises(dnn.InvalidArguments, match=message):
+            stack([layer, other])

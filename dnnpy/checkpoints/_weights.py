@@ -5,8 +5,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from .. import Attr, Descriptor, DType, InvalidArguments, Memory, MemoryDesc, Quant, Stream, reorder
+from .. import Attr, DType, InvalidArguments, MemoryDesc, Quant
 from ._checks import FLOATS, Array, ceil_div, finite, group_length, tensor
+from ._layer_weights import LayerWeights
 
 _INTEGERS = tuple(DType(name).numpy for name in ("u4", "s4", "u8", "s8"))
 _VALUE_TYPES = (*_INTEGERS, DType.f4_e2m1.numpy)
@@ -14,7 +15,7 @@ _SCALE_TYPES = (*FLOATS, DType.e8m0.numpy)
 
 
 @attrs.frozen(eq=False, repr=False)
-class QuantizedWeights:
+class QuantizedWeights(LayerWeights):
     """A layer's weights on the host: `weight[o, i] = (values[o, i] - zero_point) * scale`.
 
     `values` are [OC, IC], one per element. `scales` and `zero_points` have a column for each
@@ -45,51 +46,16 @@ class QuantizedWeights:
                 raise InvalidArguments("input_order must name every input, from 0, at least once")
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The float layer's [OC, IC]. `values` are wider if `input_order` repeats inputs."""
-        outputs, columns = self.values.shape
-        return outputs, columns if self.input_order is None else int(self.input_order.max()) + 1
-
-    @property
     def desc(self) -> MemoryDesc:
-        """The `weights` of a FullyConnectedDesc, with the layout left to the kernel."""
         return MemoryDesc(self.values.shape, self.values.dtype, "any")
 
-    @property
-    def bias_desc(self) -> MemoryDesc | None:
-        """The `bias` of a FullyConnectedDesc."""
-        return None if self.bias is None else MemoryDesc(self.bias.shape, self.bias.dtype)
-
     def attr(self, **settings: Any) -> Attr:
-        """The `attr` of a FullyConnectedDesc. `settings` are Attr's, such as `post_ops`."""
         for field, array in (("scales", self.scales), ("zero_points", self.zero_points)):
             if array is not None:
                 settings[field] = {**(settings.get(field) or {}), "weights": self._quant(array)}
         return Attr(**settings)
 
-    def upload(
-        self, stream: Stream, descriptor: Descriptor, *, src_is_reordered: bool = False
-    ) -> dict[str, Memory]:
-        """The weights, their parameters and the bias, packed on the device for `descriptor.args`.
-
-        Weights with an `input_order` need `src_is_reordered`, the caller's promise to apply it.
-        """
-        if self.input_order is not None and not src_is_reordered:
-            raise InvalidArguments(
-                "these weights are in activation order: give the layer x[..., input_order] as its "
-                "src, and confirm it with src_is_reordered=True"
-            )
-        self._check_described_by(descriptor)
-        packed = {}
-        for name, array in self._arguments().items():
-            if array is not None:
-                plain, wanted = Memory.from_numpy(descriptor.engine, array), descriptor.args[name]
-                packed[name] = plain if plain.desc == wanted else reorder(stream, plain, wanted)
-        stream.wait()  # Frees the unpacked copies, and lets any stream use the packed ones.
-        return packed
-
     def dequantize(self) -> Array:
-        """The float32 weights, [OC, IC], with the inputs in their original order."""
         group = np.arange(self.values.shape[1]) // self.group_size
         weights = self.values.astype(np.float32)
         if self.zero_points is not None:
@@ -113,35 +79,3 @@ class QuantizedWeights:
         if array.shape[1] == 1:
             return Quant(axes=(0,), dtype=array.dtype, tag="any")
         return Quant(axes=(0, 1), groups=(1, self.group_size), dtype=array.dtype, tag="any")
-
-    def _arguments(self) -> dict[str, Array | None]:
-        return {
-            "weights": self.values,
-            "weights_scales": self.scales,
-            "weights_zero_points": self.zero_points,
-            "bias": self.bias,
-        }
-
-    def _check_described_by(self, descriptor: Descriptor) -> None:
-        """A descriptor made for other weights would run, and give wrong results."""
-        if not isinstance(descriptor, Descriptor):
-            raise InvalidArguments(
-                f"descriptor must be a dnnpy.FullyConnectedDesc, not {type(descriptor).__name__}"
-            )
-        advice = "describe the layer with their desc, bias_desc and attr()"
-        for name, array in self._arguments().items():
-            wanted = descriptor.args.get(name)
-            if name == "bias" and array is None:
-                continue  # The caller may bring a bias of their own.
-            held = None if array is None else MemoryDesc(array.shape, array.dtype)
-            if held != (wanted and MemoryDesc(wanted.dims, wanted.dtype)):
-                raise InvalidArguments(
-                    f"{name} is {wanted} in the descriptor, but {held} in these weights: {advice}"
-                )
-        ours, theirs = self.attr(), descriptor.attr
-        for own, other in ((ours.scales, theirs.scales), (ours.zero_points, theirs.zero_points)):
-            if own and own["weights"].groups not in ((), other["weights"].groups):
-                raise InvalidArguments(
-                    f"the descriptor has groups={other['weights'].groups}, but these weights have "
-                    f"{own['weights'].groups}: {advice}"
-                )

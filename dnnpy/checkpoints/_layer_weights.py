@@ -1,0 +1,90 @@
+"""What float and quantized weights share: the way from the host to a fully connected layer."""
+
+import abc
+from typing import Any
+
+from .. import Attr, Descriptor, InvalidArguments, Memory, MemoryDesc, Stream, reorder
+from ._checks import Array
+
+_PARAMETERS = {"weights_scales": "scales", "weights_zero_points": "zero_points", "bias": "bias"}
+
+
+class LayerWeights(abc.ABC):
+    values: Array
+    bias: Array | None
+    input_order: Array | None
+
+    @property
+    @abc.abstractmethod
+    def desc(self) -> MemoryDesc:
+        """The `weights` of a FullyConnectedDesc, with the layout left to the kernel."""
+
+    @abc.abstractmethod
+    def attr(self, **settings: Any) -> Attr:
+        """The `attr` of a FullyConnectedDesc. `settings` are Attr's, such as `post_ops`."""
+
+    @abc.abstractmethod
+    def dequantize(self) -> Array:
+        """The float32 weights, [OC, IC], with the inputs in their original order."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The float layer's [OC, IC]. `values` are wider if `input_order` repeats inputs."""
+        outputs, columns = self.values.shape
+        return outputs, columns if self.input_order is None else int(self.input_order.max()) + 1
+
+    @property
+    def bias_desc(self) -> MemoryDesc | None:
+        """The `bias` of a FullyConnectedDesc."""
+        return None if self.bias is None else MemoryDesc(self.bias.shape, self.bias.dtype)
+
+    def upload(
+        self, stream: Stream, descriptor: Descriptor, *, src_is_reordered: bool = False
+    ) -> dict[str, Memory]:
+        """The weights, their parameters and the bias, packed on the device for `descriptor.args`.
+
+        Weights with an `input_order` need `src_is_reordered`, the caller's promise to apply it.
+        """
+        if self.input_order is not None and not src_is_reordered:
+            raise InvalidArguments(
+                "these weights are in activation order: give the layer x[..., input_order] as its "
+                "src, and confirm it with src_is_reordered=True"
+            )
+        self._check_described_by(descriptor)
+        packed = {}
+        for name, array in self._arguments().items():
+            if array is not None:
+                plain, wanted = Memory.from_numpy(descriptor.engine, array), descriptor.args[name]
+                packed[name] = plain if plain.desc == wanted else reorder(stream, plain, wanted)
+        stream.wait()  # Frees the unpacked copies, and lets any stream use the packed ones.
+        return packed
+
+    def _arguments(self) -> dict[str, Array | None]:
+        parameters = {name: getattr(self, field, None) for name, field in _PARAMETERS.items()}
+        return {"weights": self.values, **parameters}
+
+    def _check_described_by(self, descriptor: Descriptor) -> None:
+        """A descriptor made for other weights would run, and give wrong results."""
+        if not isinstance(descriptor, Descriptor):
+            raise InvalidArguments(
+                f"descriptor must be a dnnpy.FullyConnectedDesc, not {type(descriptor).__name__}"
+            )
+        advice = "describe the layer with their desc, bias_desc and attr()"
+        for name, array in self._arguments().items():
+            wanted = descriptor.args.get(name)
+            if name == "bias" and array is None:
+                continue  # The caller may bring a bias of their own.
+            held = None if array is None else MemoryDesc(array.shape, array.dtype)
+            if name == "weights":
+                held = MemoryDesc(self.desc.dims, self.desc.dtype)
+            if held != (wanted and MemoryDesc(wanted.dims, wanted.dtype)):
+                raise InvalidArguments(
+                    f"{name} is {wanted} in the descriptor, but {held} in these weights: {advice}"
+                )
+        ours, theirs = self.attr(), descriptor.attr
+        for own, other in ((ours.scales, theirs.scales), (ours.zero_points, theirs.zero_points)):
+            if own and own["weights"].groups not in ((), other["weights"].groups):
+                raise InvalidArguments(
+                    f"the descriptor has groups={other['weights'].groups}, but these weights have "
+                    f"{own['weights'].groups}: {advice}"
+                )
