@@ -67,7 +67,7 @@ class RandomLlama(example.Llama):
                 count = min(noise.size, buffer.size - start)
                 cl.enqueue_copy(queue, buffer, noise, dst_offset=start, byte_count=count)
         cl.enqueue_fill_buffer(queue, scales, np.float16(0.002), 0, scales.size)
-        return example.Module(pd, args)
+        return example.binder(pd, **args)
 
 
 def our_side(stream, options):
@@ -120,7 +120,7 @@ def time_round(generate, prompt, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=example.MODEL)
     parser.add_argument("--weights", choices=("f32", "f16", "s8", "u4"), default="u4")
     parser.add_argument("--prompt-tokens", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=64)

@@ -18,9 +18,10 @@ import pyopencl as cl
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, MemoryDesc
-from dnnpy.checkpoints import Checkpoint, QuantizedWeights, quantize
+from dnnpy.checkpoints import Checkpoint, FloatWeights, quantize, stack
 from dnnpy.post_ops import Binary, Eltwise, Sum
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_ROWS = 128  # A longer prompt is fed in pieces.
 WINDOW_STEP = 64  # Attention reads the cache up to a multiple of this, and masks the excess.
 
@@ -29,37 +30,38 @@ class Llama:
     """A decoder with a KV cache of `context` tokens. All is compiled and allocated here."""
 
     def __init__(self, stream, checkpoint, weights="f32", context=2048):
-        self.stream, self.engine = stream, stream.engine
+        self.stream = stream
+        self.engine = engine = stream.engine
         self.checkpoint, self.weight_type = checkpoint, weights
         self.config = c = read_config(checkpoint.config, context)
         self.context, self.capacity = context, round_up(context, WINDOW_STEP)
-        on_gpu = self.engine.device.type & cl.device_type.GPU
+        on_gpu = engine.device.type & cl.device_type.GPU
         self.dtype = dnn.DType("f16" if on_gpu and weights != "f32" else "f32")
         self.embeddings = checkpoint.tensor("model.embed_tokens.weight")
-
-        # Primitives are described once, for any number of rows and any length of the cache.
-        d = self.descs(RUNTIME, RUNTIME)
-        cos, sin = (self.upload(table) for table in rope_tables(c, context))
-        self.tables = {"cos": cos, "sin": sin}
-        self.rope = dnn.RopeDesc(self.engine, d.qk, cos.desc, sin.desc, d.qk, token_axis=0).create()
-        self.append = dnn.ReorderDesc(self.engine, d.kv, d.cache).create()
-        self.score = dnn.MatmulDesc(self.engine, d.q, d.keys, d.scores).create()
-        self.softmax = dnn.SoftmaxDesc(
-            self.engine, d.head_scores, d.head_shares, scale=c.head_dim**-0.5, causal=True
-        ).create()
-        self.mix = dnn.MatmulDesc(self.engine, d.shares, d.values, d.head_mixed).create()
-        self.layers = [self.layer(f"model.layers.{i}.", d) for i in range(c.num_hidden_layers)]
-        self.final_norm = self.norm("model.norm", d)
-        self.logits = dnn.Memory(self.engine, MemoryDesc((1, len(self.embeddings)), "f32"))
-        head = "model.embed_tokens" if c.tie_word_embeddings else "lm_head"
-        self.head = self.linear([head], self.descs(1, 1).normed, self.logits.desc)
+        require_shape("an embedding", self.embeddings.shape[1:], (c.hidden_size,))
 
         # All layers share the temporaries, which lie in one allocation.
         most = self.descs(MOST_ROWS, self.capacity)
-        names = ("x", "normed", "qkv", "scores", "shares", "mixed", "hidden")
+        names = "positions x normed qkv scores shares mixed hidden gathered".split()
         memories = dnn.Pool(stream).memories(*(getattr(most, name) for name in names))
         self.buffers = SimpleNamespace(**dict(zip(names, memories, strict=True)))
-        self.position = dnn.Memory(self.engine, MemoryDesc((1, 1, 1), "s32"))
+        self.logits = dnn.Memory(engine, MemoryDesc((1, len(self.embeddings)), "f32"))
+
+        # Primitives are described once, for any number of rows and any length of the cache.
+        d = self.descs(RUNTIME, RUNTIME)
+        cos, sin = (dnn.Memory.from_numpy(engine, table) for table in rope_tables(c, context))
+        rope = dnn.RopeDesc(engine, d.qk, cos.desc, sin.desc, d.qk, token_axis=0)
+        self.rope = binder(rope, cos=cos, sin=sin)
+        self.append = binder(dnn.ScatterDesc(engine, d.kv, d.positions, d.cache))
+        self.score = binder(dnn.MatmulDesc(engine, d.q, d.keys, d.scores))
+        self.softmax = binder(
+            dnn.SoftmaxDesc(engine, d.row_scores, d.row_shares, scale=c.head_dim**-0.5, causal=True)
+        )
+        self.mix = binder(dnn.MatmulDesc(engine, d.shares, d.values, d.head_mixed))
+        self.layers = [self.layer(f"model.layers.{i}.", d) for i in range(c.num_hidden_layers)]
+        self.final_norm = self.norm("model.norm", d)
+        head = "model.embed_tokens" if c.tie_word_embeddings else "lm_head"
+        self.head = self.linear([head], self.descs(1, 1).normed, self.logits.desc)
 
         # One step over the whole cache grows the stream's scratchpad to its final size.
         self.length, self.bound_shape = 0, None
@@ -76,32 +78,33 @@ class Llama:
         by_group = (heads * capacity, group * capacity, capacity, 1)
         by_head = (capacity, heads * capacity, 1)
         return SimpleNamespace(
+            positions=MemoryDesc((rows,), "s32"),
             x=MemoryDesc((rows, c.hidden_size), "f32"),
             normed=MemoryDesc((rows, c.hidden_size), dtype),
             qkv=MemoryDesc((rows, qkv), dtype),
             qk=MemoryDesc((rows, heads + kv_heads, dim), dtype, strides=(qkv, dim, 1)),
             q=MemoryDesc((rows, kv_heads, group, dim), dtype, strides=(qkv, group * dim, dim, 1)),
             kv=MemoryDesc((rows, kv), dtype, strides=(qkv, 1)),
-            cache=MemoryDesc((rows, kv), dtype),
+            cache=MemoryDesc((capacity, kv), dtype),
             keys=MemoryDesc((1, kv_heads, dim, window), dtype, strides=(0, dim, 1, kv)),
             values=MemoryDesc((1, kv_heads, window, dim), dtype, strides=(0, dim, kv, 1)),
             scores=MemoryDesc((rows, kv_heads, group, window), "f32", strides=by_group),
             shares=MemoryDesc((rows, kv_heads, group, window), dtype, strides=by_group),
-            head_scores=MemoryDesc((heads, rows, window), "f32", strides=by_head),
-            head_shares=MemoryDesc((heads, rows, window), dtype, strides=by_head),
+            row_scores=MemoryDesc((heads, rows, window), "f32", strides=by_head),
+            row_shares=MemoryDesc((heads, rows, window), dtype, strides=by_head),
             head_mixed=MemoryDesc((rows, kv_heads, group, dim), dtype),
             mixed=MemoryDesc((rows, heads * dim), dtype),
             hidden=MemoryDesc((rows, c.intermediate_size), dtype),
+            gathered=MemoryDesc((rows, max(c.hidden_size, qkv, c.intermediate_size)), dtype),
         )
 
     def layer(self, prefix, d):
         attention, mlp = prefix + "self_attn.", prefix + "mlp."
-        cache = MemoryDesc((self.capacity, d.cache.dims[1]), self.dtype)
         return SimpleNamespace(
             attention_norm=self.norm(prefix + "input_layernorm", d),
             qkv=self.linear([f"{attention}{part}_proj" for part in "qkv"], d.normed, d.qkv),
             # Zeros, as a masked share of 0 times a stray NaN would still be NaN.
-            cache=dnn.Memory.from_numpy(self.engine, np.zeros(cache.dims, cache.dtype.numpy)),
+            cache=dnn.Memory.from_numpy(self.engine, np.zeros(d.cache.dims, self.dtype.numpy)),
             out=self.linear([attention + "o_proj"], d.mixed, d.x, Sum()),
             mlp_norm=self.norm(prefix + "post_attention_layernorm", d),
             gate=self.linear([mlp + "gate_proj"], d.normed, d.hidden, Eltwise("swish", alpha=1)),
@@ -110,73 +113,72 @@ class Llama:
         )
 
     def norm(self, name, d):
-        weights = self.upload(self.checkpoint.tensor(name + ".weight"))
+        weights = dnn.Memory.from_numpy(self.engine, self.checkpoint.tensor(name + ".weight"))
+        require_shape(name, weights.desc.dims, d.x.dims[1:])
         epsilon = self.config.rms_norm_eps
         pd = dnn.RmsNormDesc(self.engine, d.x, weights.desc, d.normed, epsilon=epsilon)
-        return Module(pd, {"weights": weights})
+        return binder(pd, weights=weights)
 
     def linear(self, names, src, dst, *post_ops):
         """One fc for the layers in `names`, stacked, with its weights packed for its kernel."""
-        if names[0] in self.checkpoint.layers or self.weight_type in ("s8", "u4"):
-            weights = quantized(self.checkpoint, names, self.weight_type)
-            attr, bias = weights.attr(post_ops=post_ops), weights.bias_desc
-            pd = dnn.FullyConnectedDesc(self.engine, src, weights.desc, dst, bias, attr)
-            return Module(pd, weights.upload(self.stream, pd))
-        weights, bias = stacked(self.checkpoint, names)
-        args = {} if bias is None else {"bias": self.upload(bias)}
-        packed = MemoryDesc(weights.shape, self.weight_type, "any")
-        attr, bias = dnn.Attr(post_ops=post_ops), args["bias"].desc if args else None
-        pd = dnn.FullyConnectedDesc(self.engine, src, packed, dst, bias, attr)
-        args["weights"] = dnn.reorder(self.stream, self.upload(weights), pd.args["weights"])
-        self.stream.wait()  # Frees the unpacked copy.
-        return Module(pd, args)
+        weights = stack([read_layer(self.checkpoint, name, self.weight_type) for name in names])
+        require_shape(" + ".join(names), weights.shape, (dst.dims[1], src.dims[1]))
+        attr, bias = weights.attr(post_ops=post_ops), weights.bias_desc
+        pd = dnn.FullyConnectedDesc(self.engine, src, weights.desc, dst, bias, attr)
+        fc = binder(pd, **weights.upload(self.stream, pd, src_is_reordered=True))
+        if weights.input_order is None:
+            return fc
 
-    def upload(self, array):
-        return dnn.Memory.from_numpy(self.engine, array)
+        # Weights in activation order take their inputs permuted.
+        order = dnn.Memory.from_numpy(self.engine, weights.input_order.astype(np.int32))
+        gather = binder(dnn.GatherDesc(self.engine, src, order.desc, src, axis=1), indices=order)
+
+        def bind_both(src, **args):
+            gathered = self.buffers.gathered.view(src.desc)
+            return gather(src=src, dst=gathered) + fc(src=gathered, **args)
+
+        return bind_both
 
     def bind(self, rows, window):
-        """Yields the calls of one step. They serve until `rows` or `window` changes."""
-        d, b, size = self.descs(rows, window), self.buffers, self.dtype.numpy.itemsize
-        x, normed, qkv = b.x.view(d.x), b.normed.view(d.normed), b.qkv.view(d.qkv)
-        mixed, hidden, qk = b.mixed.view(d.mixed), b.hidden.view(d.hidden), qkv.view(d.qk)
-        q, kv = qkv.view(d.q), qkv.view(d.kv, offset=d.mixed.dims[1] * size)
-        scores, shares = b.scores.view(d.scores), b.shares.view(d.shares)
-        head_mixed = mixed.view(d.head_mixed)
-        rope = self.rope.bind(src=qk, dst=qk, position=self.position, **self.tables)
-        softmax = self.softmax.bind(
-            src=scores.view(d.head_scores),
-            dst=shares.view(d.head_shares),
-            causal_offset=self.position,
+        """The calls of one step. They serve until `rows` or `window` changes."""
+        d, size = self.descs(rows, window), self.dtype.numpy.itemsize
+        views = {name: whole.view(getattr(d, name)) for name, whole in vars(self.buffers).items()}
+        t = SimpleNamespace(**views)
+        q, qk = t.qkv.view(d.q), t.qkv.view(d.qk)
+        kv = t.qkv.view(d.kv, offset=d.mixed.dims[1] * size)
+        start = t.positions.view(MemoryDesc((1, 1, 1), "s32"))
+        rope = self.rope(src=qk, dst=qk, position=start)
+        softmax = self.softmax(
+            src=t.scores.view(d.row_scores), dst=t.shares.view(d.row_shares), causal_offset=start
         )
+        calls = []
         for layer in self.layers:
             keys = layer.cache.view(d.keys)
             values = layer.cache.view(d.values, offset=d.kv.dims[1] // 2 * size)
-            yield layer.attention_norm.bind(src=x, dst=normed)
-            yield layer.qkv.bind(src=normed, dst=qkv)
-            yield rope
-            yield lambda stream, cache=layer.cache: self.append.execute(
-                stream, src=kv, dst=cache.submemory(d.kv.dims, (self.length, 0))
-            )
-            yield self.score.bind(src=q, weights=keys, dst=scores)
-            yield softmax
-            yield self.mix.bind(src=shares, weights=values, dst=head_mixed)
-            yield layer.out.bind(src=mixed, dst=x)
-            yield layer.mlp_norm.bind(src=x, dst=normed)
-            yield layer.gate.bind(src=normed, dst=hidden)
-            yield layer.up.bind(src=normed, post_op_0=hidden, dst=hidden)
-            yield layer.down.bind(src=hidden, dst=x)
-        last = x.submemory((1, d.x.dims[1]), (rows - 1, 0))
-        last_normed = normed.submemory(last.desc.dims, (0, 0))
-        yield self.final_norm.bind(src=last, dst=last_normed)
-        yield self.head.bind(src=last_normed, dst=self.logits)
+            calls += layer.attention_norm(src=t.x, dst=t.normed)
+            calls += layer.qkv(src=t.normed, dst=t.qkv)
+            calls += rope
+            calls += self.append(src=kv, indices=t.positions, dst=layer.cache)
+            calls += self.score(src=q, weights=keys, dst=t.scores)
+            calls += softmax
+            calls += self.mix(src=t.shares, weights=values, dst=t.mixed.view(d.head_mixed))
+            calls += layer.out(src=t.mixed, dst=t.x)
+            calls += layer.mlp_norm(src=t.x, dst=t.normed)
+            calls += layer.gate(src=t.normed, dst=t.hidden)
+            calls += layer.up(src=t.normed, post_op_0=t.hidden, dst=t.hidden)
+            calls += layer.down(src=t.hidden, dst=t.x)
+        last = t.x.submemory((1, d.x.dims[1]), (rows - 1, 0))
+        last_normed = t.normed.submemory(last.desc.dims, (0, 0))
+        calls += self.final_norm(src=last, dst=last_normed)
+        calls += self.head(src=last_normed, dst=self.logits)
+        return t, calls
 
     def step(self, tokens, window):
         if self.bound_shape != (len(tokens), window):
+            self.tensors, self.calls = self.bind(len(tokens), window)
             self.bound_shape = (len(tokens), window)
-            self.calls = list(self.bind(*self.bound_shape))
-            self.x = self.buffers.x.view(self.descs(*self.bound_shape).x)
-        self.x.write(self.stream, self.embeddings[tokens])
-        self.position.write(self.stream, self.length)
+        self.tensors.x.write(self.stream, self.embeddings[tokens])
+        self.tensors.positions.write(self.stream, self.length + np.arange(len(tokens)))
         for call in self.calls:
             call(self.stream)
         self.length += len(tokens)
@@ -187,6 +189,8 @@ class Llama:
             raise ValueError(
                 f"{len(tokens)} tokens after {self.length}: the context is {self.context}"
             )
+        if strays := [token for token in tokens if not 0 <= token < len(self.embeddings)]:
+            raise ValueError(f"token {strays[0]} is not among the model's {len(self.embeddings)}")
         for start in range(0, len(tokens), MOST_ROWS):
             piece = tokens[start : start + MOST_ROWS]
             self.step(piece, round_up(self.length + len(piece), WINDOW_STEP))
@@ -201,106 +205,104 @@ class Llama:
             yield tokens[0]
 
 
-class Module:
-    """A primitive with its weights."""
-
-    def __init__(self, descriptor, weights):
-        self.primitive, self.weights = descriptor.create(), weights
-
-    def bind(self, **activations):
-        return self.primitive.bind(**self.weights, **activations)
+def binder(descriptor, **weights):
+    """Compiles it. The result takes the other arguments, and gives a list of bound calls."""
+    primitive = descriptor.create()
+    return lambda **activations: [primitive.bind(**weights, **activations)]
 
 
-def joined(arrays):
-    return None if arrays[0] is None else np.concatenate(arrays)
+def read_layer(checkpoint, name, dtype):
+    """A layer that is stored quantized is kept so. A float one is rounded to `dtype`."""
+    if name in checkpoint.layers:
+        return checkpoint.layer(name)
+    weights = checkpoint.tensor(name + ".weight")
+    bias = checkpoint.tensor(name + ".bias") if name + ".bias" in checkpoint.names else None
+    if dtype in ("f32", "f16"):
+        return FloatWeights(weights, dtype, bias=bias)
+    group_size = max(32, math.gcd(weights.shape[-1], 128)) if dtype == "u4" else None
+    return quantize(weights, dtype, group_size, bias=bias)
 
 
-def stacked(checkpoint, names):
-    """The weights and the bias of float layers that share their input."""
-    weights = [checkpoint.tensor(name + ".weight") for name in names]
-    has_bias = names[0] + ".bias" in checkpoint.names
-    biases = [checkpoint.tensor(name + ".bias") if has_bias else None for name in names]
-    return joined(weights), joined(biases)
-
-
-def quantized(checkpoint, names, dtype):
-    """The same for layers that are stored quantized, or else are rounded here to `dtype`."""
-    if names[0] not in checkpoint.layers:
-        weights, bias = stacked(checkpoint, names)
-        group_size = max(32, math.gcd(weights.shape[1], 128)) if dtype == "u4" else None
-        return quantize(weights, dtype, group_size, bias=bias)
-    parts = [checkpoint.layer(name) for name in names]
-    if any(part.input_order is not None for part in parts):
-        raise ValueError(f"unsupported model: {names[0]} is stored in activation order")
-    fields = ("values", "scales", "zero_points", "bias")
-    arrays = {field: joined([getattr(part, field) for part in parts]) for field in fields}
-    return QuantizedWeights(**arrays, group_size=parts[0].group_size)
+def require_shape(name, shape, wanted):
+    if shape != wanted:
+        raise ValueError(f"{name} has shape {shape}, but config.json calls for {wanted}")
 
 
 def round_up(count, step):
     return -(-count // step) * step
 
 
+# The rest is the model's files and the command line: nothing in it is particular to dnnpy.
+
+SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads".split()
+ROPE_SETTINGS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+
+
 def read_config(given, context):
     """config.json with its defaults filled in. Raises ValueError for what this file cannot run."""
-    c = {key: value for key, value in given.items() if value is not None}
-    rope = c.get("rope_scaling") or c.get("rope_parameters") or {}
-    rope = {
-        "rope_theta": c.get("rope_theta", 1e4),
-        "rope_type": rope.get("type", "default"),
-        **rope,
-    }
-    for name, value, supported in (
-        ("model_type", c.get("model_type"), ("llama", "mistral", "qwen2")),
-        ("hidden_act", c.get("hidden_act", "silu"), ("silu",)),
-        ("rope_type", rope["rope_type"], ("default", "linear", "llama3")),
+    if not given:
+        raise ValueError("config.json is missing or empty")
+    c = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "rope_type": "default"}
+    c["tie_word_embeddings"] = False
+    for settings in (given, given.get("rope_scaling") or given.get("rope_parameters") or {}):
+        c |= {key: value for key, value in settings.items() if value is not None}
+    c["rope_type"] = c.get("type", c["rope_type"])
+    for name, supported in (
+        ("model_type", ("llama", "mistral", "qwen2")),
+        ("hidden_act", ("silu",)),
+        ("rope_type", tuple(ROPE_SETTINGS)),
     ):
-        if value not in supported:
-            raise ValueError(f"unsupported model: {name} is {value!r}, not one of {supported}")
+        if c.get(name) not in supported:
+            raise ValueError(f"unsupported model: {name} is {c.get(name)!r}, not in {supported}")
+    for name in (*SIZES, "rope_theta", *ROPE_SETTINGS[c["rope_type"]]):
+        if not isinstance(c.get(name), int if name in SIZES else int | float) or c[name] <= 0:
+            raise ValueError(f"config.json needs a positive {name}, not {c.get(name)!r}")
+    c.setdefault("num_key_value_heads", c["num_attention_heads"])
+    c.setdefault("head_dim", c["hidden_size"] // c["num_attention_heads"])
+    if c["num_key_value_heads"] < 1 or c["num_attention_heads"] % c["num_key_value_heads"]:
+        raise ValueError("config.json: num_key_value_heads must divide num_attention_heads")
     limit = c.get("max_position_embeddings", math.inf)
-    if c.get("use_sliding_window", True):
+    if c.get("use_sliding_window", c["model_type"] == "mistral"):
         limit = min(limit, c.get("sliding_window", limit))
     if context > limit:
-        raise ValueError(
-            f"the prompt and the new tokens are {context} tokens; the limit is {limit}"
-        )
-    for name in ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"):
-        if name not in c:
-            raise ValueError(f"config.json lacks {name}")
-    defaults = {
-        "num_key_value_heads": c["num_attention_heads"],
-        "head_dim": c["hidden_size"] // c["num_attention_heads"],
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": False,
-    }
-    return SimpleNamespace(**defaults | c | {"rope": SimpleNamespace(**rope)})
+        raise ValueError(f"the prompt and --max-tokens make {context} tokens; the limit is {limit}")
+    return SimpleNamespace(**c)
 
 
-def rope_tables(config, positions):
-    rope = config.rope
-    frequencies = rope.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    if rope.rope_type == "linear":
-        frequencies /= rope.factor
-    elif rope.rope_type == "llama3":  # Slow waves are stretched, fast ones kept, the rest blended.
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = np.interp(turns, (rope.low_freq_factor, rope.high_freq_factor), (0, 1))
-        frequencies *= kept + (1 - kept) / rope.factor
+def rope_tables(c, positions):
+    frequencies = c.rope_theta ** -(np.arange(0, c.head_dim, 2) / c.head_dim)
+    if c.rope_type == "linear":
+        frequencies /= c.factor
+    elif c.rope_type == "llama3":  # Slow waves are stretched, fast ones kept, the rest blended.
+        turns = c.original_max_position_embeddings * frequencies / (2 * math.pi)
+        kept = np.interp(turns, (c.low_freq_factor, c.high_freq_factor), (0, 1))
+        frequencies *= kept + (1 - kept) / c.factor
     angles = np.outer(np.arange(positions), frequencies)
     return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 
 def model_folder(name):
-    if Path(name).exists():
-        return Path(name)
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if folder.exists():
+        raise ValueError("--model takes the folder of config.json and the safetensors, not a file")
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+    except Exception as error:  # The hub's errors have no common base.
+        raise ValueError(f"there is no such folder, and no model to download: {error}") from None
 
 
-def end_tokens(folder, config):
-    path = folder / "generation_config.json"
-    settings = json.loads(path.read_bytes()) if path.exists() else config
-    return np.ravel(settings.get("eos_token_id")).tolist()
+def read_file(path, parse):
+    try:
+        return parse(path.read_text("utf-8-sig"))
+    except Exception as error:  # tokenizers raises a bare Exception.
+        raise ValueError(f"cannot read {path.name}: {error}") from None
 
 
 def run(options):
@@ -309,15 +311,18 @@ def run(options):
 
     folder = model_folder(options.model)
     checkpoint = Checkpoint(folder)
-    tokenizer = Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
-    prompt = tokenizer.encode(options.prompt).ids
-    if not prompt or options.max_tokens < 1:
-        raise ValueError("--prompt must hold a token, and --max-tokens must be at least 1")
+    tokenizer = read_file(folder / "tokenizer.json", Tokenizer.from_str)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if not (prompt := tokenizer.encode(options.prompt).ids):
+        raise ValueError(f"--prompt {options.prompt!r} holds no token")
+    settings = folder / "generation_config.json"
+    settings = read_file(settings, json.loads) if settings.exists() else checkpoint.config
+    ends = np.ravel(settings.get("eos_token_id")).tolist()
     stream = dnn.Stream(dnn.Engine())
     model = Llama(stream, checkpoint, options.weights, len(prompt) + options.max_tokens)
 
-    decoder = DecodeStream(prompt, skip_special_tokens=True)
-    ends, times = end_tokens(folder, checkpoint.config), [time.perf_counter()]
+    decoder, times = DecodeStream(prompt, skip_special_tokens=True), [time.perf_counter()]
     print(options.prompt, end="", flush=True)
     for token in model.generate(prompt, options.max_tokens):
         times.append(time.perf_counter())
@@ -326,22 +331,27 @@ def run(options):
             break
     timed = times[1:] if len(times) > 2 else times  # The first token's time is the prompt's.
     speed = (len(timed) - 1) / (timed[-1] - timed[0])
-    print(
-        f"\n\n{speed:.1f} tokens per second, {options.weights} weights, {stream.engine.device.name}"
-    )
+    weights = "the checkpoint's quantized" if checkpoint.layers else options.weights
+    print(f"\n\n{speed:.1f} tokens per second, {weights} weights, {stream.engine.device.name}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--prompt", default="The capital of France is")
-    parser.add_argument("--max-tokens", type=int, default=40)
-    parser.add_argument("--weights", choices=("f32", "f16", "s8", "u4"), default="f32")
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME_OR_DIR"
-    )
+    add = parser.add_argument
+    add("--prompt", default="The capital of France is", metavar="TEXT", help="continued as it is")
+    add("--max-tokens", type=int, default=40, metavar="N", help="default: %(default)s")
+    add("--weights", choices=("f32", "f16", "s8", "u4"), default="f32", help="default: f32")
+    add("--model", default=MODEL, metavar="NAME_OR_DIR", help="default: %(default)s")
     options = parser.parse_args()
+    if options.max_tokens < 1:
+        parser.error(f"--max-tokens is {options.max_tokens}, but must be at least 1")
+    if options.prompt.encode(errors="replace").decode() != options.prompt:
+        parser.error("--prompt is not valid UTF-8")
+    sys.stdout.reconfigure(errors="replace")  # A model can write what a console cannot show.
     try:
         run(options)
+    except ModuleNotFoundError as error:
+        sys.exit(f"llama.py: {error.name} is missing: install dnnpy with its extra, 'demo'")
     except (dnn.Error, ValueError, OSError) as error:
         sys.exit(f"llama.py: {options.model}: {error}")
 
