@@ -39,7 +39,8 @@ def product_of_ones(pd, primitive=None, stream=None):
 
 
 def start_python(code, launcher=(), prelude=PRELUDE, **environment):
-    path = os.pathsep.join([str(TESTS), str(Path(dnn.__file__).parent.parent)])
+    folders = str(TESTS), str(Path(dnn.__file__).parent.parent), os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(filter(None, folders))
     settings = {**os.environ, "PYTHONPATH": path, "DNNPY_VERBOSE": "", **environment}
     return subprocess.Popen(
         [*launcher, sys.executable, "-c", prelude + textwrap.dedent(code)],

@@ -1,6 +1,7 @@
 """Threads, dropped objects, failed builds and a full device."""
 
 import gc
+import os
 import sys
 import threading
 import weakref
@@ -207,3 +208,17 @@ def test_a_full_device_is_a_clear_error_and_the_engine_goes_on(engine, monkeypat
             patch.setattr(owner, name, fake)
             action()
         assert product_of_ones(pd, stream=stream) == {5}
+
+
+@pytest.mark.skipif(not os.environ.get("FILL_THE_GPU"), reason="it starves the GPU's other users")
+def test_a_gpu_that_is_really_full(engine):
+    assert engine.device.type & cl.device_type.GPU
+    desc = dnn.MemoryDesc((engine.device.max_mem_alloc_size // 8,), "f32")
+    stream, held = dnn.Stream(engine), []
+    absolute = dnn.EltwiseDesc(engine, alg="abs", src=desc).create()
+    with pytest.raises(dnn.DeviceError, match="out of memory"):
+        while len(held) * desc.nbytes < 1.25 * engine.device.global_mem_size:
+            held.append(dnn.Memory(engine, desc))
+            absolute.execute(stream, src=held[-1], dst=held[-1]).wait()
+    held.clear()
+    assert product_of_ones(matmul_desc(engine), stream=stream) == {5}

@@ -53,6 +53,7 @@ class Primitive:
             for lowering in descriptor._state.lowerings:
                 for variant in lowering.folded.variants():
                     self._build(lowering, variant, binaries)
+        self._created = dict(self._built)
         if origin and not self._digests().keys() <= binaries.keys():
             warn(
                 f"the cache blob, from {origin}, does not hold this primitive's programs for "
@@ -118,10 +119,9 @@ class Primitive:
                 parts.append("")
         call = self._calls.get(key := tuple(parts))
         if call is None:
-            call = self._prepare(args)
             if len(self._calls) >= _REMEMBERED_CALLS:
-                self._calls.clear()
-            self._calls[key] = call
+                self._calls, self._built = {}, dict(self._created)
+            call = self._calls[key] = self._prepare(args)
         slots = args
         if call.numbers:
             slots = args | {n: number_slot(n, dtype, args[n]) for n, dtype in call.numbers}
