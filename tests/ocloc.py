@@ -36,7 +36,7 @@ GPUS = {
     )
     for name, units, work_group, local_kb, more in (
         ("tgllp", 96, 512, 64, ()),
-        ("dg2", 512, 1024, 64, (_XMX,)),
+        ("dg2", 512, 1024, 64, (_XMX, "cl_intel_subgroup_split_matrix_multiply_accumulate")),
         ("pvc", 1024, 1024, 128, (_XMX, "cl_khr_fp64")),
     )
 }

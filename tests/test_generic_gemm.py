@@ -231,3 +231,17 @@ def test_a_device_without_local_memory_gets_the_reference(engine):
     pd = dnn.MatmulDesc(tiny, **problem(64, 64, 64))
     assert pd.impls == ["generic:gemm:ref"]
     assert "local memory" in pd.explain()
+
+
+@ocloc.needs_ocloc
+@pytest.mark.parametrize("device", ["dg2", "pvc"])
+@pytest.mark.parametrize(
+    ("impl", "m", "types", "attr"),
+    [(TILED, 4096, "f32:f32:f32", None), (GEMV, 8, "f16:u4:f16", grouped(128))],
+)
+def test_plain_layouts_do_not_spill_on_intel_gpus(engine, device, impl, m, types, attr):
+    """BLAS calls cannot pack their weights, so there too they get the generic kernels."""
+    arguments = problem(m, 4096, 4096, types, attr=attr)
+    pd = dnn.MatmulDesc(ocloc.pretend(engine, ocloc.GPUS[device]), **arguments)
+    assert pd.impl == impl
+    ocloc.check_compiles_without_spills(pd)

@@ -9,6 +9,7 @@
 //   SPLITS_K       whether work-groups share K. Each then leaves its totals in the scratchpad,
 //                  and `add_splits` adds them in a fixed order.
 //   SPLIT_LENGTH   each one's share of K
+//   THREAD_WIDTH   an attribute that limits the work-items in a hardware thread, or nothing
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)

@@ -49,6 +49,23 @@ def _real_type(problem: GemmProblem) -> DType:
     return DType.f64 if problem.uses_f64 else DType.f32
 
 
+def is_intel_gpu(facts: DeviceFacts) -> bool:
+    """Their work-items have at most 128 registers, of which addresses take many."""
+    return facts.kind == "gpu" and "cl_intel_required_subgroup_size" in facts.extensions
+
+
+def _thread_width(facts: DeviceFacts) -> str:
+    """Intel's GPUs with 64-byte registers would run 32 work-items in a thread, and spill.
+
+    They have matrix units but not the split form. On the others the compiler narrows by itself.
+    """
+    whole, split = (
+        f"cl_intel_subgroup_{form}matrix_multiply_accumulate" in facts.extensions
+        for form in ("", "split_")
+    )
+    return "__attribute__((intel_reqd_sub_group_size(16)))" if whole and not split else ""
+
+
 def k_contiguous_weights(problem: GemmProblem) -> Mapping[str, MemoryDesc]:
     desc = problem.weights.desc
     order = [*range(len(desc.dims) - 2), len(desc.dims) - 1, len(desc.dims) - 2]
@@ -100,6 +117,7 @@ class GemmSource(Source[GemmProblem]):
         super().__init__(problem, facts)
         self.define(
             IS_GPU=facts.kind == "gpu",
+            THREAD_WIDTH=_thread_width(facts),
             SUM_TYPE=accessors.storage_type(sum_type(problem)),
             TOTAL_TYPE=accessors.storage_type(total_type(problem)),
             PIECE=problem.k_piece or "K",

@@ -112,7 +112,7 @@ INLINE total8 piece_total(PARAMS, sum8 sums, idx b, idx m, idx n, idx k) {
     return convert_total8(sums);
 }
 
-kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void gemm_tiled(PARAMS) {
+kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void gemm_tiled(PARAMS) {
     local sum_t lhs[2][STAGE_SIZE(lhs)] __attribute__((aligned(32)));
     local sum_t rhs[2][STAGE_SIZE(rhs)] __attribute__((aligned(32)));
     // Pairs of work-items share their columns, which halves the reads of local memory.

@@ -96,8 +96,9 @@ def _fitting_tiles(problem: GemmProblem, facts: DeviceFacts) -> list[Tile]:
     bits = gemm_sums.sum_type(problem).bits
     if _piece(problem):
         bits += gemm_sums.total_type(problem).bits
-    # Only of NVIDIA's GPUs do we know that a work-item has 255 registers.
-    most_rows = 8 * 32 // bits if bits > 32 or not facts.nvidia_sm else 16
+    most_rows = (4 if gemm_sums.is_intel_gpu(facts) else 8) * 32 // bits
+    if facts.nvidia_sm and bits == 32:  # Only there do we know that a work-item has 255 registers.
+        most_rows = 16
     return [
         tile
         for tile in TILES

@@ -159,7 +159,7 @@ INLINE void add_span(PARAMS, total_t totals[ROWS][COLUMNS], idx b, idx row, idx 
     }
 }
 
-kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void gemv(PARAMS) {
+kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void gemv(PARAMS) {
     local total_t shares[K_LANES][RESULTS + 1];
     const uint id = get_local_id(0), column_lane = id / NEAR_LANES % COLUMN_LANES;
     const uint k_lane = id / (NEAR_LANES * COLUMN_LANES) * NEAR_LANES + id % NEAR_LANES;

@@ -154,9 +154,11 @@ def _gemv_shape(problem: GemmProblem, facts: DeviceFacts) -> Shape:
     mat = "src" if swapped else "weights"
     all_rows, all_columns = _rows_and_columns(problem, swapped)
     bits, k = problem.views[mat].dtype.bits, typical(problem.k)
-    is_wide = gemm_sums.total_type(problem).bits == 64
-    rows = min(power_of_two_above(all_rows), MOST_ROWS // 2 if is_wide else MOST_ROWS)
     along_k = all_columns < RUN or gemm_sums.lies_along_k(problem, mat)
+    most_rows = MOST_ROWS * 32 // gemm_sums.total_type(problem).bits
+    if gemm_sums.is_intel_gpu(facts):
+        most_rows //= 2 if along_k else 4
+    rows = min(power_of_two_above(all_rows), most_rows)
     sheets = typical_batch(problem) * ceil_div(all_rows, rows)
     if along_k:
         span = _span(problem, max(RUN, VECTOR_BITS // bits))
