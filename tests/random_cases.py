@@ -14,7 +14,7 @@ class Cases:
     def __init__(self, seed, modest=False):
         self.random = random.Random(seed)
         self.modest = modest
-        self.types = ("f32", "f32", "s8", "u8", "s32") if modest else FLOATS + INTEGERS
+        self.types = ("f32", "f32", "bf16", "s8", "u8", "s32") if modest else FLOATS + INTEGERS
 
     def pick(self, *items):
         return self.random.choice(items)
@@ -77,7 +77,7 @@ class Cases:
             return f"{self.pick(*self.types)}:{self.pick(*self.types)}:{dst}"
         decompressed = f"f32:{self.pick('s8', 'u8', 's4', 'u4')}:f32"
         integer = f"{self.pick('s8', 'u8')}:{self.pick('s8', 's8', 'u4')}:{dst}"
-        return self.pick("f32:f32:f32", decompressed, integer)
+        return self.pick("f32:f32:f32", f"bf16:bf16:{dst}", decompressed, integer, integer)
 
     def matmul(self):
         rank = self.pick(2, 2, 3, 3, 4)
@@ -93,7 +93,7 @@ class Cases:
         words = ["--matmul", f"--dt={types}", "--attr-fpmath=strict:true"]
         words += [f"--{name}tag={tag}" for name, tag in zip("swd", tags, strict=True)]
         words += [self.post_ops(rank), self.scales(rank, chance=0.3)]
-        if not types.startswith("f32:f32"):
+        if not types.startswith(("f32:f32", "bf16:bf16")):
             args = ("wei",) if self.modest and types[0] == "f" else ("src", "wei", "dst")
             words.append(self.zero_points(rank, args=args, chance=0.3))
         if self.chance(0.4):

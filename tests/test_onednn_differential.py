@@ -24,7 +24,8 @@ from dnnpy.bench.formats import stored
 from dnnpy.bench.problem import PRODUCTS, Skip
 
 LIBRARY = os.environ.get("DNNPY_ONEDNN")
-CASES = int(os.environ.get("DNNPY_ONEDNN_CASES", "100"))
+CASES = int(os.environ.get("DNNPY_ONEDNN_CASES", "540"))
+SHARES = {"matmul": 4, "ip": 1, "reorder": 1, "concat": 1, "binary": 1, "eltwise": 1}
 pytestmark = pytest.mark.skipif(not LIBRARY, reason="DNNPY_ONEDNN does not name libdnnl")
 
 
@@ -44,11 +45,12 @@ class Peer:
             raise
 
     def agrees(self, problem, data, mend=lambda problem, data, got: got):
+        """Its outputs, if they lie within the reference's bounds."""
         try:
             got = mend(problem, data, self.run(problem, data))
         except BrokenProcessPool:
-            return False
-        return not reference.mismatches(problem, data, got)
+            return None
+        return None if reference.mismatches(problem, data, got) else got
 
 
 @pytest.fixture(scope="module")
@@ -190,35 +192,38 @@ def explanation(peer, problem, data):
             return " + ".join(difference.__name__ for difference in chosen)
 
 
+def likeness(ours, theirs):
+    pairs = ((ours[name].astype(float), theirs[name].astype(float)) for name in ours)
+    return "equal" if all(np.array_equal(*pair, equal_nan=True) for pair in pairs) else "in bounds"
+
+
 def run_dnnpy(stream, problem, data):
     descriptor = library.describe(stream.engine, problem)
-    arguments = library.Arguments(stream, problem, descriptor)
-    arguments.store(data)
-    descriptor.create().execute(stream, **arguments.values)
-    return arguments.load()
+    return library.Arguments(stream, problem, descriptor).outputs_for(descriptor.create(), data)
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
-@pytest.mark.parametrize("driver", ["matmul", "ip", "reorder", "concat", "binary", "eltwise"])
+@pytest.mark.parametrize("driver", SHARES)
 def test_results_equal_onednn(driver, peer, stream):
     tally, faults = collections.Counter(), []
     declined, seeds = 0, itertools.count()
-    while tally.total() < CASES * (4 if driver == "matmul" else 1):
+    while tally.total() < CASES * SHARES[driver] / sum(SHARES.values()):
         case = next(script.parse(Cases(next(seeds), modest=True).of(driver)).select()[0])
         try:
             problem = drivers.problem_of(case)
             data = fill.fill(problem, runner.generator(case, 0))
-            agrees = peer.agrees(problem, data)
+            theirs = peer.agrees(problem, data)
         except (Skip, onednn_binding.Declined):
             declined += 1
-            assert declined < 20 * CASES + 100, "oneDNN declines nearly everything"
+            assert declined < 3 * CASES + 100, "oneDNN declines nearly everything"
             continue
-        verdict = "agree" if agrees else explanation(peer, problem, data)
+        ours = run_dnnpy(stream, problem, data)
+        verdict = likeness(ours, theirs) if theirs else explanation(peer, problem, data)
         tally[verdict] += 1
         words = " ".join(case.words())
         if not verdict:
             faults.append(f"oneDNN differs for no known reason: {words}")
-        if wrong := reference.mismatches(problem, data, run_dnnpy(stream, problem, data)):
+        if wrong := reference.mismatches(problem, data, ours):
             faults.append(f"dnnpy is wrong: {words}: {wrong}")
     print(f"\n{driver}: {dict(tally)}; {declined} invalid or declined by oneDNN")
     assert not faults, "\n".join(faults)

@@ -29,7 +29,8 @@ drivers  --matmul  MxK:KxN          --dt --stag --wtag --dtag --strides --bia-dt
 all      --attr-scales --attr-zero-points --attr-precomputed-reductions --attr-post-ops
          --attr-fpmath --attr-acc-mode --attr-rounding-mode --attr-deterministic --attr-dropout
          --attr-scratchpad --match=REGEX --impl=NAMES --skip-impl=NAMES --reset
-run      --mode=C|P|CP|F|L    check (the default), time, both, time briefly, or list
+run      --mode=C|P|CP|F      check (the default), time, both, or time briefly
+         --mode=B|R|I|L       run twice and compare the bits, only run, only create, or list
          --engine=DEVICE      cpu, gpu:1, pocl...
          --max-ops=N          leave out cases of more multiply-adds (or elements)
          --sample=N --seed=S  run N cases picked at random; the seed also sets the data
@@ -76,7 +77,7 @@ def _run(script: Script, cases: Iterable[Case], total: int, left_out: int) -> in
     faults: list[str] = []
     unfiltered, interrupted = 0, False
     try:
-        for number, case in enumerate(cases, 1):
+        for number, case in enumerate(cases, script["--start"] + 1):
             outcome = runner.run(case)
             counts[outcome.status] += 1
             unfiltered += outcome.unfiltered
@@ -90,7 +91,7 @@ def _run(script: Script, cases: Iterable[Case], total: int, left_out: int) -> in
             print(*filter(None, (head, outcome.timing, shlex.join(case.words()))), flush=True)
     except KeyboardInterrupt:
         interrupted = True
-        print(f"interrupted after {counts.total()} of {total} cases")
+        print(f"interrupted; to go on, add --start={script['--start'] + counts.total()}")
     if faults and total > _REPEATED_FAULTS:
         print("to look into:", *faults[:_REPEATED_FAULTS], sep="\n")
     if left_out:

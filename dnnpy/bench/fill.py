@@ -39,6 +39,16 @@ def fill(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
     return data
 
 
+def inexact(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
+    """As `fill`, but floating factors use all their bits, so that the order of a sum shows."""
+    data = fill(problem, rng)
+    for name in problem.factors()[:2] if problem.kind in PRODUCTS else ():
+        if not FORMATS[dtype := _type(problem, name)].integer:
+            noise = _draw(rng.uniform(0.5, 1, 4096), problem.tensors[name], rng)
+            data[name] = stored(data[name].astype(np.float64) * noise, dtype)
+    return data
+
+
 def pools(problem: Problem, rng: np.random.Generator) -> tuple[Pools, float]:
     """The values for each input, and the share of a product's left factor that is not zero."""
     found = _side_pools(problem)

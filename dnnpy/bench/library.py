@@ -64,33 +64,32 @@ def describe(engine: dnn.Engine, problem: Problem, impl: str | None = None) -> A
     """The primitive descriptor."""
     descs = {name: _desc(tensor) for name, tensor in problem.tensors.items()}
     common: dict[str, Any] = {"attr": _attr(problem, descs), "impl": impl}
-    api: Any = dnn
 
     def given(*names: str) -> list[Any]:
         return [descs.get(name) for name in names]
 
     if problem.kind in ("matmul", "fc"):
-        maker = api.MatmulDesc if problem.kind == "matmul" else api.FullyConnectedDesc
+        maker = dnn.MatmulDesc if problem.kind == "matmul" else dnn.FullyConnectedDesc
         return maker(engine, *given("src", "weights", "dst", "bias"), **common)
     if problem.kind == "fc_backward_data":
         tensors = given("diff_src", "weights", "diff_dst")
-        return api.FullyConnectedBackwardDataDesc(engine, *tensors, **common)
+        return dnn.FullyConnectedBackwardDataDesc(engine, *tensors, **common)
     if problem.kind == "fc_backward_weights":
         tensors = given("src", "diff_weights", "diff_dst", "diff_bias")
-        return api.FullyConnectedBackwardWeightsDesc(engine, *tensors, **common)
+        return dnn.FullyConnectedBackwardWeightsDesc(engine, *tensors, **common)
     if problem.kind == "reorder":
-        return api.ReorderDesc(engine, *given("src", "dst"), **common)
+        return dnn.ReorderDesc(engine, *given("src", "dst"), **common)
     if problem.kind == "concat":
         dst = None if problem.implicit_dst else descs["dst"]
-        return api.ConcatDesc(engine, given(*problem.sources), problem.axis, dst, **common)
+        return dnn.ConcatDesc(engine, given(*problem.sources), problem.axis, dst, **common)
     if problem.kind == "binary":
         tensors = given("src_0", "src_1", "dst")
-        return api.BinaryDesc(engine, problem.alg, *tensors, cond=descs.get("cond"), **common)
+        return dnn.BinaryDesc(engine, problem.alg, *tensors, cond=descs.get("cond"), **common)
     common.update(alpha=problem.alpha, beta=problem.beta)
     if problem.kind == "eltwise":
-        return api.EltwiseDesc(engine, problem.alg, *given("src", "dst"), **common)
+        return dnn.EltwiseDesc(engine, problem.alg, *given("src", "dst"), **common)
     tensors = given("src" if "src" in descs else "dst", "diff_dst", "diff_src")
-    return api.EltwiseBackwardDesc(engine, problem.alg, *tensors, **common)
+    return dnn.EltwiseBackwardDesc(engine, problem.alg, *tensors, **common)
 
 
 class Arguments:
@@ -122,7 +121,13 @@ class Arguments:
     def nbytes(self) -> int:
         return sum(desc.nbytes for desc in self._descs.values())
 
-    def store(self, data: dict[str, Array]) -> None:
+    def outputs_for(self, primitive: Any, data: dict[str, Array]) -> dict[str, Array]:
+        self._store(data)
+        primitive.execute(self._stream, **self.values)
+        self._stream.wait()
+        return self._load()
+
+    def _store(self, data: dict[str, Array]) -> None:
         """Tensors that are not in `data` are filled with poison."""
 
         def memory(name: str) -> dnn.Memory:
@@ -153,7 +158,7 @@ class Arguments:
 
         self._place(memory)
 
-    def load(self) -> dict[str, Array]:
+    def _load(self) -> dict[str, Array]:
         """The outputs, once their gaps, padding and surroundings are seen to be in order."""
         got = {}
         for name in self._problem.outputs:

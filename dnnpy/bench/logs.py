@@ -30,6 +30,7 @@ class _Desc(NamedTuple):
     strides: str
     flags: str
     sparse: bool
+    rank: int
 
 
 def is_log(text: str) -> bool:
@@ -48,7 +49,9 @@ def case_words(line: str) -> tuple[str, ...]:
     if len(parts) < 9:
         raise ValueError(f"a verbose line needs 9 fields from the engine on, not {len(parts)}")
     _, kind, _, direction, desc_texts, attributes, auxiliary, shape = map(str.strip, parts[:8])
-    driver = "ip" if kind in ("inner_product", "fc") else kind
+    driver = "ip" if kind == "inner_product" else kind
+    if kind == "gemm" and " wei:" in desc_texts:  # a BLAS call of dnnpy's
+        driver = "matmul"
     if driver not in ("matmul", "ip", "reorder", "concat", "binary", "eltwise"):
         return (f"{OTHER_PRIMITIVE}{kind} {shape}",)
     descs = [desc for desc in map(_desc, desc_texts.split()) if desc.dtype != "undef"]
@@ -56,8 +59,10 @@ def case_words(line: str) -> tuple[str, ...]:
     options = _layout_options(driver, descs, extras)
     if driver in ("ip", "eltwise"):
         options["dir"] = _DIRECTIONS.get(direction, direction)
-    if driver == "reorder" and "*" in shape:
-        options["runtime-dim-mask"] = extras.get("runtime-dim-mask", "")
+    rank = next((desc.rank for desc in descs if desc.role == "dst"), 0)
+    if driver == "ip" and rank > 2:  # [batch, sequence, IC], whose rows the log gives as one mb
+        options.update(stag="ab", dtag="ab")
+        attributes = _with_joined_rows(attributes, rank)
     words = [f"--{name}={value}" for name, value in options.items()]
     words += map(_attribute, attributes.split())
     # Creation with runtime dims names no real shape; the executions that follow do.
@@ -72,6 +77,7 @@ def _desc(text: str) -> _Desc:
         raise ValueError(f"{text!r} is not name:type:properties:kind:tag:strides:flags")
     name, dtype, properties, kind, tag, *rest = parts
     strides, *flags = ["", *rest] if rest[0].startswith("f") else rest
+    rank = len(re.split("[0-9]", tag)[0]) if kind == "blocked" else 0
     if "a" in properties or kind == "any":
         tag, strides = "any", ""
     elif strides and tag.islower() and "*" not in strides:
@@ -79,7 +85,7 @@ def _desc(text: str) -> _Desc:
     else:
         strides = ""
     role = name.removeprefix("diff_").split("_")[0].rstrip("0123456789")
-    return _Desc(role, dtype, tag, strides, ":".join(flags), kind == "sparse")
+    return _Desc(role, dtype, tag, strides, ":".join(flags), kind == "sparse", rank)
 
 
 def _layout_options(driver: str, descs: list[_Desc], extras: dict[str, str]) -> dict[str, str]:
@@ -132,6 +138,19 @@ def _order(strides: str) -> str:
     return "".join(
         chr(ord("a") + axis) for axis in sorted(range(len(steps)), key=lambda a: -steps[a])
     )
+
+
+def _with_joined_rows(attributes: str, rank: int) -> str:
+    """Rewrites the masks over src's and dst's axes for [rows, features], and drops their tags."""
+
+    def joined(match: re.Match[str]) -> str:
+        features, rows = divmod(int(match[2]), 1 << rank - 1)
+        return f"{match[1]}{2 * bool(features) + bool(rows)}"
+
+    attributes = re.sub(r"(binary_select:\w+:\d+:\w+:)(\d{1,4})", joined, attributes)
+    attributes = re.sub(r"(binary_\w+:\w+:)(\d{1,4})(?::[a-zA-Z]\w*)?", joined, attributes)
+    attributes = re.sub(r"\b((?:src|dst|prelu):)(\d{1,4})", joined, attributes)
+    return re.sub(r"(attr-dropout:)(?!undef)\w+", r"\1any", attributes)
 
 
 def _attribute(text: str) -> str:

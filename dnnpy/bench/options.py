@@ -127,7 +127,7 @@ DRIVERS = {driver: own | _ATTRIBUTES | FILTERS for driver, own in _OWN.items()}
 
 # These hold for the whole run, wherever they stand.
 RUN = {
-    "--mode": Option("C", one_of(("c", "p", "cp", "f", "l"), "a mode")),
+    "--mode": Option("C", one_of(("c", "p", "cp", "f", "b", "r", "i", "l"), "a mode")),
     "--engine": Option("", str),
     "--sample": Option("", lambda text: _size(text) if text else None),
     "--seed": Option("0", syntax.count),
@@ -142,8 +142,15 @@ _SILENT = (
     "fast-ref-gpu mem-check memory-kind mode-modifier summary verbose attr-same-pd-check"
 )
 _NOTED = (
-    "cold-cache execution-mode global-impl global-skip-impl num-streams perf-template "
+    "cold-cache def-scales execution-mode global-impl global-skip-impl num-streams perf-template "
     "repeats-per-prb stream-kind"
 )
 IGNORED = {f"--{name}": name in _NOTED.split() for name in f"{_SILENT} {_NOTED}".split()}
 """Whether the user is told, for each."""
+RETIRED = {
+    "--cfg": "--dt=SRC:WEIGHTS:DST",
+    "--attr": "--attr-scales, --attr-zero-points and --attr-post-ops",
+    "--attr-oscale": "--attr-scales",
+    **{f"--runtime_{dim}": "--runtime_dims_masks" for dim in ("mb", "m", "n", "k")},
+}
+"""The options of older oneDNN releases, and what took the place of each."""

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 class Runner:
     def __init__(self, script: Script) -> None:
-        self._script = script
+        self._script, self._mode = script, script["--mode"]
         self.engine = dnn.Engine(script["--engine"]) if script["--engine"] else dnn.Engine()
         self._stream = dnn.Stream(self.engine)
 
@@ -44,12 +44,17 @@ class Runner:
             primitive = descriptor.create()
             arguments = library.Arguments(self._stream, problem, descriptor)
             rng = generator(case, self._script["--seed"])
-            if "c" in self._script["--mode"]:
-                self._check(problem, primitive, arguments, rng)
             timing = ""
-            if self._script["--mode"] != "c":
+            if self._mode in ("c", "cp"):
+                self._check(problem, primitive, arguments, rng)
+            elif self._mode == "b":
+                self._check_repeatable(problem, primitive, arguments, rng)
+            if self._mode in ("p", "cp", "f", "r"):
                 arguments.store_repeating(fill.pools(problem, rng)[0], rng)
-                timing = self._time(problem, primitive.bind(**arguments.values), arguments.nbytes)
+                bound = primitive.bind(**arguments.values)
+                bound(self._stream)
+                self._stream.wait()
+                timing = "" if self._mode == "r" else self._time(problem, bound, arguments.nbytes)
             return Outcome("passed", descriptor.impl, timing, unfiltered)
         except Skip as skip:
             return Outcome("skipped", str(skip))
@@ -68,7 +73,7 @@ class Runner:
         sizes = [n * FORMATS[t.dtype].bits // 8 for n, t in zip(spans, tensors, strict=True)]
         if max(sizes) >= device.max_mem_alloc_size or sum(sizes) >= device.global_mem_size:
             raise out_of_scope("larger than the device's memory")
-        if "c" in self._script["--mode"] and sum(spans) > _MAX_CHECKED_ELEMENTS:
+        if self._mode in ("c", "cp", "b") and sum(spans) > _MAX_CHECKED_ELEMENTS:
             raise out_of_scope("too large for the reference, with over 2^28 elements")
 
     def _choose(self, problem: Problem, case: Case) -> tuple[Any, bool]:
@@ -89,11 +94,17 @@ class Runner:
         self, problem: Problem, primitive: Any, args: library.Arguments, rng: np.random.Generator
     ) -> None:
         data = fill.fill(problem, rng)
-        args.store(data)
-        primitive.execute(self._stream, **args.values)
-        self._stream.wait()
-        if wrong := reference.mismatches(problem, data, args.load()):
+        if wrong := reference.mismatches(problem, data, args.outputs_for(primitive, data)):
             raise library.Wrong("; ".join(wrong))
+
+    def _check_repeatable(
+        self, problem: Problem, primitive: Any, args: library.Arguments, rng: np.random.Generator
+    ) -> None:
+        data = fill.inexact(problem, rng)
+        first, second = args.outputs_for(primitive, data), args.outputs_for(primitive, data)
+        for name in first:
+            if first[name].tobytes() != second[name].tobytes():
+                raise library.Wrong(f"two runs on the same data differ in {name}")
 
     def _time(self, problem: Problem, bound: Any, nbytes: int) -> str:
         def seconds_per_call(calls: int) -> float:
@@ -103,11 +114,10 @@ class Runner:
             self._stream.wait()
             return (time.perf_counter() - start) / calls
 
-        seconds_per_call(1)
         if fixed := self._script["--fix-times-per-prb"]:
             rounds = [seconds_per_call(fixed)]
         else:
-            budget = 10 if self._script["--mode"] == "f" else self._script["--max-ms-per-prb"]
+            budget = 10 if self._mode == "f" else self._script["--max-ms-per-prb"]
             deadline = time.perf_counter() + budget / 1000
             rounds = [seconds_per_call(1)]
             while time.perf_counter() < deadline:

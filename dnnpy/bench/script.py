@@ -91,21 +91,20 @@ class Script:
         return self.settings[option].value
 
     def select(self) -> tuple[Iterator[Case], int, int]:
-        """The cases to run, their number, and the number that --max-ops leaves out."""
+        """The cases from --start on, the number of all, and the number that --max-ops left out."""
         limit = self["--max-ops"] or math.inf
         products = [product for product in self._products if product.operations() <= limit]
         starts = [0, *itertools.accumulate(product.count for product in products)]
         indices: Sequence[int] = range(starts[-1])
         if self["--sample"] and self["--sample"] < len(indices):
             indices = sorted(random.Random(self["--seed"]).sample(indices, self["--sample"]))
-        indices = indices[self["--start"] :]
 
         def case(index: int) -> Case:
             position = bisect.bisect_right(starts, index) - 1
             return products[position].case(index - starts[position])
 
         left_out = sum(product.count for product in self._products) - starts[-1]
-        return map(case, indices), len(indices), left_out
+        return map(case, indices[self["--start"] :]), len(indices), left_out
 
 
 @functools.lru_cache(maxsize=4096)
@@ -129,6 +128,7 @@ class _Reader:
         self.notes: list[str] = []
         self.products: list[_Product] = []
         self.problems = self._cases = 0
+        self.unused: list[str] = []  # the command line's options since the last problem
         self._typed: set[str] = set()  # the settings given on the command line
         self._filters: State = {}  # those of the command line, which outlive a file's --reset
         self._reset("matmul")
@@ -166,6 +166,7 @@ class _Reader:
             raise ValueError(f"write the value after an equals sign, as {name}=VALUE")
         if name in own:
             self._state[name] = _choices(own[name], value)
+            self.unused += [name] * typed
             if typed and name in options.FILTERS:
                 self._filters[name] = self._state[name]
         elif name in options.RUN:
@@ -177,6 +178,8 @@ class _Reader:
             self.notes.append(note)
 
     def _unknown(self, name: str, has_value: bool) -> str:
+        if name in options.RETIRED:
+            return f"oneDNN has retired this option; use {options.RETIRED[name]}"
         drivers = [f"--{driver}" for driver in options.DRIVERS]
         if owners := [f"--{d}" for d, own in options.DRIVERS.items() if _spelled(name, own)]:
             return f"not an option of --{self._driver}; name its driver first: {', '.join(owners)}"
@@ -191,6 +194,7 @@ class _Reader:
         read = syntax.fc_shape if self._driver == "ip" else syntax.several(syntax.dims, *counts)
         shapes = tuple(read(shape or text))
         self.problems += 1
+        self.unused.clear()
         if self._state["--match"][0].value.search(text):
             for state in self._uniform_states():
                 self._add(_Product(self._driver, state, shapes, text))
@@ -228,4 +232,5 @@ def parse(argv: Sequence[str]) -> Script:
             raise word.error(str(error)) from None
     if not reader.products and not reader.problems:
         raise Word(" ".join(argv), words.COMMAND_LINE).error("no problem is given; see --help")
-    return Script(reader.settings, reader.notes, reader.products)
+    unused = [f"{name} has no effect: put it before the problems" for name in reader.unused]
+    return Script(reader.settings, reader.notes + unused, reader.products)
