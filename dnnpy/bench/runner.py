@@ -2,8 +2,8 @@
 
 import math
 import statistics
-import time
 import zlib
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,19 +108,19 @@ class Runner:
 
     def _time(self, problem: Problem, bound: Any, nbytes: int) -> str:
         def seconds_per_call(calls: int) -> float:
-            start = time.perf_counter()
+            start = perf_counter()
             for _ in range(calls):
                 bound(self._stream)
             self._stream.wait()
-            return (time.perf_counter() - start) / calls
+            return (perf_counter() - start) / calls
 
         if fixed := self._script["--fix-times-per-prb"]:
             rounds = [seconds_per_call(fixed)]
         else:
             budget = 10 if self._mode == "f" else self._script["--max-ms-per-prb"]
-            deadline = time.perf_counter() + budget / 1000
+            deadline = perf_counter() + budget / 1000
             rounds = [seconds_per_call(1)]
-            while time.perf_counter() < deadline:
+            while perf_counter() < deadline:
                 rounds.append(seconds_per_call(math.ceil(_ROUND_SECONDS / min(rounds))))
         best = min(rounds)
         text = f"min_ms:{best * 1e3:.4g} median_ms:{statistics.median(rounds) * 1e3:.4g}"

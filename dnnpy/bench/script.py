@@ -132,6 +132,7 @@ class _Reader:
         self._typed: set[str] = set()  # the settings given on the command line
         self._filters: State = {}  # those of the command line, which outlive a file's --reset
         self._reset("matmul")
+        self._before_log = self._driver, self._state
 
     def _reset(self, driver: str) -> None:
         self._driver = driver
@@ -140,8 +141,10 @@ class _Reader:
 
     def take(self, word: Word) -> None:
         text, typed = word.text, word.where == words.COMMAND_LINE
-        if text == words.ENTER_LOG or text == words.LEAVE_LOG:
-            self._reset(self._driver)
+        if text == words.ENTER_LOG:
+            self._before_log = self._driver, self._state
+        elif text == words.LEAVE_LOG:
+            self._driver, self._state = self._before_log
         elif text.startswith(logs.OTHER_PRIMITIVE):
             kind, _, shape = text.removeprefix(logs.OTHER_PRIMITIVE).partition(" ")
             self._add(_Product(f"other:{kind}", {}, (), shape))

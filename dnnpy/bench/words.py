@@ -71,6 +71,8 @@ class _Splicer:
             if option.lower() != "--batch":
                 yield word
                 continue
+            if not name:
+                raise word.error("name the file after an equals sign, as --batch=FILE")
             beside = os.path.join(os.path.dirname(chain[-1]), name) if chain else name
             path = name if not os.path.exists(beside) and os.path.exists(name) else beside
             text = self._read(word, path, chain)
