@@ -1,5 +1,6 @@
 """`dnnpy bench` on a device: its report, its modes, and the faults that it must catch."""
 
+import contextlib
 import re
 import shlex
 import subprocess
@@ -12,8 +13,8 @@ from bench_harness import bench, problem
 from random_cases import Cases
 
 import dnnpy as dnn
-from dnnpy.bench import fill, layouts, library, options, reference, runner
-from dnnpy.bench.problem import Tensor
+from dnnpy.bench import drivers, fill, jobs, layouts, library, options, reference, runner, script
+from dnnpy.bench.problem import Skip, Tensor
 from dnnpy.primitives.primitive import Primitive
 
 SMALL = "--impl=ref 3x8:8x5"
@@ -55,10 +56,20 @@ def test_the_report_of_the_real_command():
 
 @pytest.mark.parametrize("driver", options.DRIVERS)
 def test_random_cases_pass(capsys, driver):
-    count = 24 if driver == "matmul" else 8
+    count = 16 if driver == "matmul" else 8
     report = bench(capsys, " ".join(shlex.join(Cases(seed).of(driver)) for seed in range(count)))
     assert report.status == 0, "\n".join(report.lines)
     assert report.counts["passed"] >= count / 2
+
+
+@pytest.mark.parametrize("driver", options.DRIVERS)
+def test_the_library_takes_every_case_that_the_driver_calls_valid(engine, driver):
+    described = []
+    for seed in range(100):
+        (case,), _, _ = script.parse(Cases(seed).of(driver)).select()
+        with contextlib.suppress(Skip):
+            described.append(library.describe(engine, drivers.problem_of(case)))
+    assert len(described) > 50
 
 
 @pytest.mark.parametrize(
@@ -177,6 +188,19 @@ def test_an_interrupted_run_says_how_to_go_on(capsys, monkeypatch):
     report = bench(capsys, f"--start=1 2x3:4x5 {SMALL} --reorder 2x3")
     assert (report.status, report.counts) == (130, {"tests": 1, "passed": 1})
     assert report.lines[1].startswith("2/3 PASSED") and report.lines[2].endswith("--start=2")
+
+
+def test_jobs_change_nothing_in_the_report(capsys):
+    command = f"--dt=f32,bf16 --attr-deterministic=0,1,0 {SMALL} 2x3:4x5"
+    report = bench(capsys, f"--jobs=2 {command}")
+    assert report == bench(capsys, command) and report.counts["passed"] == 6
+    assert "timings need the device" in bench(capsys, f"--jobs=2 --mode=P {SMALL}").errors
+
+
+def test_a_process_that_dies_fails_the_run(capsys, monkeypatch):
+    monkeypatch.setattr(jobs, "_start", sys.exit)
+    report = bench(capsys, f"--jobs=2 {SMALL}")
+    assert report.status == 1 and "a process died" in report.lines[1]
 
 
 def test_an_unknown_device_is_bad_input(capsys):

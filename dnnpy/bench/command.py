@@ -4,8 +4,10 @@ import collections
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from concurrent.futures import BrokenExecutor
 
 from .. import Error
+from . import jobs
 from .runner import Runner
 from .script import Case, Script, parse
 
@@ -35,6 +37,7 @@ run      --mode=C|P|CP|F      check (the default), time, both, or time briefly
          --max-ops=N          leave out cases of more multiply-adds (or elements)
          --sample=N --seed=S  run N cases picked at random; the seed also sets the data
          --start=N            pass over the first N cases
+         --jobs=N             share the cases among N processes; not for timing
          --max-ms-per-prb=MS  time spent timing each case (500), or --fix-times-per-prb=N
 
 The exit status is 1 if a case failed or is unimplemented, and 2 for bad input."""
@@ -75,10 +78,11 @@ def _run(script: Script, cases: Iterable[Case], total: int, left_out: int) -> in
     counts: collections.Counter[str] = collections.Counter()
     skips: collections.Counter[str] = collections.Counter()
     faults: list[str] = []
-    unfiltered, interrupted = 0, False
+    unfiltered, status = 0, 0
+    alone = script["--jobs"] == 1
+    outcomes = ((c, runner.run(c)) for c in cases) if alone else jobs.outcomes(script, cases)
     try:
-        for number, case in enumerate(cases, script["--start"] + 1):
-            outcome = runner.run(case)
+        for number, (case, outcome) in enumerate(outcomes, script["--start"] + 1):
             counts[outcome.status] += 1
             unfiltered += outcome.unfiltered
             head = f"{number}/{total} {outcome.status.upper()} ({' '.join(outcome.detail.split())})"
@@ -90,8 +94,11 @@ def _run(script: Script, cases: Iterable[Case], total: int, left_out: int) -> in
                 skips[outcome.detail] += 1
             print(*filter(None, (head, outcome.timing, shlex.join(case.words()))), flush=True)
     except KeyboardInterrupt:
-        interrupted = True
+        status = 130
         print(f"interrupted; to go on, add --start={script['--start'] + counts.total()}")
+    except BrokenExecutor:
+        status, done = 1, script["--start"] + counts.total()
+        print(f"a process died; to find the case, add --jobs=1 --start={done}")
     if faults and total > _REPEATED_FAULTS:
         print("to look into:", *faults[:_REPEATED_FAULTS], sep="\n")
     if left_out:
@@ -100,5 +107,5 @@ def _run(script: Script, cases: Iterable[Case], total: int, left_out: int) -> in
         print(f"run despite --skip-impl, which leaves them no kernel: {unfiltered}")
     for reason, count in skips.most_common():
         print(f"skipped {count}: {reason}")
-    print(f"tests:{counts.total()}", *(f"{status}:{counts[status]}" for status in _STATUSES))
-    return 130 if interrupted else int(bool(faults))
+    print(f"tests:{counts.total()}", *(f"{name}:{counts[name]}" for name in _STATUSES))
+    return status or int(bool(faults))

@@ -71,8 +71,8 @@ def case_words(line: str) -> tuple[str, ...]:
 
 def _desc(text: str) -> _Desc:
     parts = text.split(":")
-    if len(parts) > 1 and not re.fullmatch(r"[a-z]+\d+(_e\dm\d)?|undef|e8m0", parts[1]):
-        parts[:1] = parts[0].rsplit("_", 1)  # before version 3.6: src_f32::blocked:ab::f0
+    if joined := re.fullmatch(r"(\w+?)_([a-z]+\d+(?:_e\dm\d)?|undef|e8m0)", parts[0]):
+        parts[:1] = joined.groups()  # before version 3.6: src_f32::blocked:ab::f0
     if len(parts) < 6:
         raise ValueError(f"{text!r} is not name:type:properties:kind:tag:strides:flags")
     name, dtype, properties, kind, tag, *rest = parts
@@ -119,6 +119,7 @@ def _layout_options(driver: str, descs: list[_Desc], extras: dict[str, str]) -> 
         return options
     if driver == "reorder":
         options = {"sdt": src.dtype, "ddt": dst.dtype, "stag": src.tag, "dtag": dst.tag}
+        options["runtime-dim-mask"] = extras.get("runtime-dim-mask", "")
         compensation = "" if dst.flags in ("", "f0") else dst.flags
         return options | {"strides": f"{src.strides}:{dst.strides}", "oflag": compensation}
     sources = [desc for desc in descs if desc.role in ("src", "cond")]

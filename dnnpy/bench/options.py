@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from . import syntax
 from .syntax import one_of, several
 
+_MAX_JOBS = 256
+TIMING_MODES = ("p", "cp", "f")
+
 
 class Option(NamedTuple):
     default: str
@@ -41,6 +44,12 @@ def _positive(text: str) -> float:
 
 def _size(text: str) -> int:
     return int(_positive(str(syntax.count(text))))
+
+
+def _jobs(text: str) -> int:
+    if _size(text) > _MAX_JOBS:
+        raise ValueError(f"{text!r} is over {_MAX_JOBS}, which is the limit")
+    return _size(text)
 
 
 FILTERS = {
@@ -133,6 +142,7 @@ RUN = {
     "--seed": Option("0", syntax.count),
     "--max-ops": Option("", lambda text: _positive(text) if text else None),
     "--start": Option("0", syntax.count),
+    "--jobs": Option("1", _jobs),
     "--max-ms-per-prb": Option("500", _positive),
     "--fix-times-per-prb": Option("0", syntax.count),
 }

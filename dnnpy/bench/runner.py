@@ -13,6 +13,7 @@ import dnnpy as dnn
 from . import fill, layouts, library, reference
 from .drivers import problem_of
 from .formats import FORMATS
+from .options import TIMING_MODES
 from .problem import PRODUCTS, Problem, Skip, out_of_scope
 from .script import Case, Script
 
@@ -49,7 +50,7 @@ class Runner:
                 self._check(problem, primitive, arguments, rng)
             elif self._mode == "b":
                 self._check_repeatable(problem, primitive, arguments, rng)
-            if self._mode in ("p", "cp", "f", "r"):
+            if self._mode in (*TIMING_MODES, "r"):
                 arguments.store_repeating(fill.pools(problem, rng)[0], rng)
                 bound = primitive.bind(**arguments.values)
                 bound(self._stream)

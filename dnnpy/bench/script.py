@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from . import logs, options, syntax, words
-from .options import Option
+from .options import TIMING_MODES, Option
 from .problem import Dims
 from .words import Word
 
@@ -235,5 +235,7 @@ def parse(argv: Sequence[str]) -> Script:
             raise word.error(str(error)) from None
     if not reader.products and not reader.problems:
         raise Word(" ".join(argv), words.COMMAND_LINE).error("no problem is given; see --help")
+    if reader.settings["--jobs"].value > 1 and reader.settings["--mode"].value in TIMING_MODES:
+        raise Word("--jobs", words.COMMAND_LINE).error("timings need the device to themselves")
     unused = [f"{name} has no effect: put it before the problems" for name in reader.unused]
     return Script(reader.settings, reader.notes + unused, reader.products)

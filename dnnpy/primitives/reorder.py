@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from .._engine import Engine, Stream, require_instance
 from .._errors import InvalidArguments
+from .._extents import RUNTIME, format_dims
 from .._frozen_map import FrozenMap
 from .._memory import Memory
 from .._memory_desc import MemoryDesc
@@ -49,6 +50,10 @@ class ReorderDesc(Descriptor):
             views=FrozenMap(views), post_ops=self.attr.post_ops, dst_mode=dst_mode(self.attr)
         )
         return [(REORDER, problem)]
+
+    def _problem_text(self, descs: Descs) -> tuple[str, str]:
+        mask = sum(1 << axis for axis, dim in enumerate(self.args["src"].dims) if dim == RUNTIME)
+        return f"runtime-dim-mask:{mask}" if mask else "", format_dims(descs["dst"].dims)
 
 
 def reorder(stream: Stream, memory: Memory, desc: MemoryDesc) -> Memory:
