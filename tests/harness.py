@@ -31,7 +31,11 @@ def rounded(values, dtype):
 
 
 def random_values(rng, name, desc):
-    dims, dtype = desc.dims, desc.dtype
+    stored = [1 if axis.repeats else axis.extent for axis in desc._axes]
+    return np.array(np.broadcast_to(_random_array(rng, name, stored, desc.dtype), desc.dims))
+
+
+def _random_array(rng, name, dims, dtype):
     if name.endswith("_scales"):
         sign = 1 if dtype == "e8m0" or name == "dst_scales" else rng.choice([1, 1, -1], dims)
         return rounded(sign * rng.uniform(0.05, 0.25, dims), dtype)

@@ -1,8 +1,10 @@
-"""Checks for arguments that take one of a few words, or a number."""
+"""Checks for arguments that take one of a few words, a truth value or a number."""
 
 import numbers
 from collections.abc import Collection
 from typing import Any
+
+import numpy as np
 
 from .._errors import InvalidArguments
 
@@ -18,3 +20,9 @@ def as_real(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or value != value:
         raise InvalidArguments(f"{name}={value!r} must be a real number")
     return float(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not (np.isscalar(value) and value in (0, 1)):
+        raise InvalidArguments(f"{name}={value!r} must be True or False")
+    return bool(value)

@@ -10,7 +10,7 @@ from .._dtypes import DType
 from .._errors import InvalidArguments
 from .._frozen_map import FrozenMap
 from .._memory_desc import MemoryDesc, require_desc
-from ._choices import one_of
+from ._choices import as_flag, one_of
 from .post_ops import PostOp
 from .quant import Quant
 
@@ -34,7 +34,7 @@ class Dropout:
     def __init__(self, mask: MemoryDesc | None = None, use_offset: bool = False) -> None:
         if mask is not None and require_desc("mask", mask).dtype not in (DType.u8, DType.s8):
             raise InvalidArguments(f"the dropout mask must be u8 or s8, not {mask.dtype}")
-        self.__attrs_init__(mask, bool(use_offset))
+        self.__attrs_init__(mask, as_flag("use_offset", use_offset))
 
 
 @attrs.frozen(init=False)
@@ -71,20 +71,23 @@ class Attr:
             dropout = Dropout() if dropout else None
         if not isinstance(dropout, Dropout | None):
             raise InvalidArguments(f"dropout={dropout!r} must be a dnnpy.Dropout")
-        if fpmath is None:
-            fpmath = os.environ.get("DNNPY_DEFAULT_FPMATH_MODE") or "strict"
         self.__attrs_init__(
             _quants("scales", scales, DType.f32),
             _quants("zero_points", zero_points, DType.s32),
             _quants("precomputed_reductions", precomputed_reductions, DType.s32),
             _post_ops(post_ops),
-            one_of("fpmath", fpmath, FPMATH_MODES),
+            _default_fpmath() if fpmath is None else one_of("fpmath", fpmath, FPMATH_MODES),
             one_of("accumulation", accumulation, ACCUMULATION_MODES),
             _rounding(rounding),
-            bool(deterministic),
+            as_flag("deterministic", deterministic),
             dropout,
             one_of("scratchpad", scratchpad, ("library", "user")),
         )
+
+
+def _default_fpmath() -> str:
+    variable = "DNNPY_DEFAULT_FPMATH_MODE"
+    return one_of(variable, os.environ.get(variable, "").strip() or "strict", FPMATH_MODES)
 
 
 def _quants(field: str, given: Any, default_dtype: DType) -> FrozenMap[Quant]:

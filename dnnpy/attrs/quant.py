@@ -77,7 +77,10 @@ class Quant:
                     f"lacks its bit {1 << axis:#b}"
                 )
             extents.append(ceil_div(extent, group) if varies else 1)
-        return MemoryDesc(extents, self.dtype, self.tag)
+        try:
+            return MemoryDesc(extents, self.dtype, self.tag)
+        except InvalidArguments as error:
+            raise InvalidArguments(f"{name}: {error}") from None
 
 
 def as_mask(mask: Any, axes: Sequence[int] | None) -> int:

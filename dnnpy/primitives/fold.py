@@ -21,7 +21,12 @@ Fold = Dims
 
 
 class Blocked(Exception):
-    """Two axes cannot merge. The text names the tensor that stops them."""
+    """A fold cannot be made, or cannot be undone."""
+
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        super().__init__("; ".join(f"{name} {reason}" for name, reason in reasons.items()))
+        self.reasons = reasons
+        """By the name of each view that stops it."""
 
 
 class Choice(NamedTuple):
@@ -33,14 +38,21 @@ def choose_fold(problem: Problem) -> Choice:
     """Merges all that can merge. Any part of a legal run is legal, so greed is best."""
     if problem.has_zero_extent:
         return Choice((), ())
-    fold, refusals = [], []
+    folded, fold, refusals = problem, [], []
     for axis in reversed(problem.mergeable_axes()):
         try:
-            problem = merge(problem, axis)
+            folded = merge(folded, axis)
             fold.append(axis)
-        except Blocked as reason:
-            refusals.append(f"axes {axis} and {axis + 1} stay apart: {reason}")
+        except Blocked as blocked:
+            refusals.append(f"axes {axis} and {axis + 1} stay apart: {_culprits(problem, blocked)}")
     return Choice(tuple(fold), tuple(refusals))
+
+
+def _culprits(problem: Problem, blocked: Blocked) -> str:
+    """Names the tensors as the caller knows them, not as earlier merges have left them."""
+    views = [(problem.views[name], reason) for name, reason in blocked.reasons.items()]
+    lines = {view.argument: f"({format_dims(view.desc.dims)}): {reason}" for view, reason in views}
+    return "; ".join(f"{argument} {line}" for argument, line in lines.items())
 
 
 def apply_fold(problem: P, fold: Fold) -> P:
@@ -62,19 +74,21 @@ def unfold_layouts(problem: Problem, fold: Fold, folded: Problem) -> Mapping[str
                     dims = step.views[name].desc.dims[axis : axis + 2]
                     axes[axis : axis + 1] = _axes.split(axes[axis], *dims)
                 except LayoutError as error:
-                    raise Blocked(f"{name} was given layout {desc.tag}, and {error}") from None
+                    raise Blocked({name: f"was given layout {desc.tag}, and {error}"}) from None
             layouts[view.argument] = desc._with_axes(axes)
     return layouts
 
 
 def merge(problem: P, axis: int) -> P:
-    views = {}
+    views, reasons = {}, {}
     for name, view in problem.views.items():
         try:
             merge_one = _drop_axis if problem.skips_axis(name, axis + 1) else merge_view
             views[name] = merge_one(view, axis)
         except LayoutError as error:
-            raise Blocked(f"{view.argument} ({format_dims(view.desc.dims)}): {error}") from None
+            reasons[name] = str(error)
+    if reasons:
+        raise Blocked(reasons)
     return problem.merged(axis, views)
 
 

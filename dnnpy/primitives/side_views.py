@@ -61,6 +61,18 @@ def broadcast_view(name: str, desc: MemoryDesc, extents: Dims) -> View:
     return View.of(name, desc, extents, takes_number=True)
 
 
+def _operand_view(name: str, desc: MemoryDesc, dst: View) -> View:
+    return broadcast_view(name, _in_layout_of(dst, desc), dst.extents)
+
+
+def _in_layout_of(dst: View, desc: MemoryDesc) -> MemoryDesc:
+    """Resolves `any` so that the tensor is read in the order in which dst is written."""
+    is_vector = sum(extent != 1 for extent in desc.dims) <= 1
+    if not desc.is_any or is_vector or len(desc.dims) != len(dst.desc.dims):
+        return desc
+    return MemoryDesc(desc.dims, desc.dtype, dst.desc.tag)
+
+
 def _sized(name: str, expected: MemoryDesc, descs: Descs) -> MemoryDesc:
     desc = descs.get(name, expected)
     if desc.dims != expected.dims:
@@ -95,10 +107,10 @@ def _post_op_views(attr: Attr, dst: View, descs: Descs) -> Iterator[tuple[str, V
     for index, post_op in enumerate(attr.post_ops):
         name = f"post_op_{index}"
         if isinstance(post_op, Binary | Select):
-            yield name, broadcast_view(name, descs.get(name, post_op.desc), dst.extents)
+            yield name, _operand_view(name, descs.get(name, post_op.desc), dst)
         if isinstance(post_op, Select):
             name += "_cond"
-            yield name, broadcast_view(name, descs.get(name, post_op.cond), dst.extents)
+            yield name, _operand_view(name, descs.get(name, post_op.cond), dst)
         elif isinstance(post_op, Prelu):
             desc = _sized(name, _prelu_desc(name, post_op.mask, dst.extents), descs)
             yield name, broadcast_view(name, desc, dst.extents)
@@ -131,7 +143,7 @@ def _random_views(attr: Attr, dst: View, descs: Descs) -> Iterator[tuple[str, Vi
                 raise InvalidArguments(
                     f"dropout_mask has dims {mask.dims}, not dst's {dst.extents}"
                 )
-            yield "dropout_mask", View.of("dropout_mask", mask, written=True)
+            yield "dropout_mask", View.of("dropout_mask", _in_layout_of(dst, mask), written=True)
     for argument in attr.rounding:
         if argument != dst.argument:
             raise InvalidArguments(f"rounding[{argument!r}]: this primitive writes {dst.argument}")

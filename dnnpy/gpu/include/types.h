@@ -147,7 +147,7 @@ INLINE uchar encode_f4_e2m1(real x) {
 }
 INLINE uchar encode_e8m0(real x) {
     const uint bits = as_uint(narrow(x));
-    return bits == 0 || bits >= 0x7f800000 ? 255 : bits == 1 << 22 ? 0 : (bits + (1 << 22)) >> 23;
+    return bits == 0 || bits >= 0x7f800000 ? 255 : bits < 3 << 21 ? 0 : (bits + (1 << 22)) >> 23;
 }
 
 #define LANEWISE_ENCODER(name, type) \
