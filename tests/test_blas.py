@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import threading
 from fractions import Fraction
 
 import numpy as np
@@ -13,6 +14,7 @@ from harness import rounded
 import dnnpy as dnn
 from dnnpy import Memory, MemoryDesc, blas
 
+COMPLETE = cl.command_execution_status.COMPLETE
 ROUNDING = {"f64": 2.0**-53, "f32": 2.0**-24, "f16": 2.0**-11}
 
 
@@ -132,6 +134,21 @@ def test_arrays_with_strides_of_their_own_are_read_as_they_print(stream, rng):
     np.testing.assert_array_equal(y.get(), a.T[2:6, 3:8] @ x[1::4])
     with pytest.raises(dnn.InvalidArguments, match=r"a is .* not evenly spaced"):
         blas.gemv(stream, 4, 5, device_a.T, device_x, y, lda=5)
+
+
+def test_the_device_waits_for_pending_arrays_and_the_host_does_not(engine, stream):
+    other = cl.CommandQueue(engine.context)
+    x, threes, result = (cl_array.to_device(other, np.full(5, v, np.float32)) for v in (1, 3, 0))
+    blas.dot(stream, 5, x, threes, result).wait()
+    gate = cl.UserEvent(engine.context)
+    opener = threading.Timer(20, gate.set_status, [COMPLETE])  # So that a fault fails, not hangs.
+    opener.start()
+    x.add_event(cl.enqueue_copy(other, x.data, threes.data, wait_for=[gate]))
+    blas.dot(stream, 5, x, threes, result)
+    opener.cancel()
+    assert gate.command_execution_status != COMPLETE
+    gate.set_status(COMPLETE)
+    assert result.get()[0] == 45
 
 
 def test_blocks_of_one_matrix_may_be_factors_and_product(engine, stream, rng):

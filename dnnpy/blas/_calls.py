@@ -15,7 +15,7 @@ from ..attrs.attr import Attr
 from ..attrs.post_ops import Binary, PostOp, Sum
 from ..gpu.view import View
 from ..primitives.arguments import check_overlap
-from ..primitives.call import Events
+from ..primitives.call import Events, as_events
 from ..primitives.matmul import MatmulDesc
 from ..primitives.side_views import Descs, broadcast_view
 from ._operands import Operand, at_least, column, matrix, transposed
@@ -53,7 +53,7 @@ def gemm(
         "b": transposed(right) if trans_b else right,
         "c": matrix(stream, "c", c, (m, n), ldc, c_offset),
     }
-    return _noted(c, _multiply(stream, views, alpha, beta, wait_for))
+    return _noted(c, _multiply(stream, views, alpha, beta, _awaited(stream, wait_for, a, b, c)))
 
 
 def gemv(
@@ -85,7 +85,7 @@ def gemv(
         "a": weights,
         "y": transposed(column(stream, "y", y, outputs, incy, y_offset)),
     }
-    return _noted(y, _multiply(stream, views, alpha, beta, wait_for))
+    return _noted(y, _multiply(stream, views, alpha, beta, _awaited(stream, wait_for, a, x, y)))
 
 
 def dot(
@@ -109,7 +109,7 @@ def dot(
         "y": column(stream, "y", y, n, incy, y_offset),
         "result": column(stream, "result", result, 1, 1, result_offset),
     }
-    return _noted(result, _multiply(stream, views, 1, 0, wait_for))
+    return _noted(result, _multiply(stream, views, 1, 0, _awaited(stream, wait_for, x, y, result)))
 
 
 class _ScaledSumMatmul(MatmulDesc):
@@ -156,6 +156,17 @@ def _flag(name: str, value: bool) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InvalidArguments(f"{name}={value!r} must be True or False")
     return bool(value)
+
+
+def _awaited(stream: Stream, wait_for: Events, *operands: Operand) -> Events:
+    """`wait_for`, and the work that is pending on pyopencl arrays."""
+    arrays = [operand for operand in operands if isinstance(operand, pyopencl.array.Array)]
+    pending = [event for array in arrays for event in array.events]
+    # OpenCL lets one queue wait for another's event only once that queue is flushed.
+    for queue in {event.command_queue for event in pending} - {None, stream.queue}:
+        queue.flush()
+    given = [] if wait_for is None else as_events(wait_for, stream.engine.context)
+    return [*given, *pending] or None
 
 
 def _noted(output: Operand, event: cl.Event) -> cl.Event:

@@ -1,5 +1,6 @@
 """From BLAS's offsets, leading dimensions and increments to views. Nothing is copied."""
 
+import copy
 import math
 from typing import TypeAlias
 
@@ -61,8 +62,11 @@ def transposed(memory: Memory) -> Memory:
 def _memory(stream: Stream, name: str, operand: Operand) -> Memory:
     require_instance("stream", stream, Stream)
     if isinstance(operand, pyopencl.array.Array):
+        # The device waits for the array's events. from_array would hold up the host for them.
+        idle = copy.copy(operand)
+        idle.events = []
         try:
-            operand = Memory.from_array(operand, stream.engine)
+            operand = Memory.from_array(idle, stream.engine)
         except InvalidArguments as error:
             raise InvalidArguments(f"{name}: {error}") from None
     if not isinstance(operand, Memory):
