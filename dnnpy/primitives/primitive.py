@@ -152,8 +152,8 @@ class Primitive:
             scratch_bytes = max(scratch_bytes, size)
             launches += _sized_launches(built, actual, offsets)
         impl = routed[0][0].impl if routed else descriptor.impl
-        memories = [name for name, value in args.items() if isinstance(value, Memory)]
-        borrowed = [name for name in memories if args[name]._region.is_borrowed]
+        memories = {name: value for name, value in args.items() if isinstance(value, Memory)}
+        borrowed = [name for name, memory in memories.items() if memory._region.is_borrowed]
         engine = self._engine
 
         def log(milliseconds: float) -> None:
