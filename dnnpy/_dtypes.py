@@ -1,5 +1,6 @@
 """Element types: oneDNN's names, their widths and their numpy counterparts."""
 
+import contextlib
 import enum
 from typing import Any
 
@@ -49,15 +50,15 @@ _BY_NUMPY = {member.numpy: member for member in DType}
 
 def as_dtype(value: Any) -> DType:
     """Takes a oneDNN name, or a numpy or ml_dtypes type."""
+    found = None
     if isinstance(value, str):
         # Never through np.dtype, which reads "f16" as 16 bytes and "u8" as 8.
         found = _BY_NAME.get(value.lower()) or next(
             (member for member in DType if member.numpy.name == value.lower()), None
         )
     elif isinstance(value, (type, np.dtype)):
-        found = _BY_NUMPY.get(np.dtype(value).newbyteorder("="))
-    else:
-        found = None
+        with contextlib.suppress(TypeError):  # An abstract type, such as np.floating.
+            found = _BY_NUMPY.get(np.dtype(value).newbyteorder("="))
     if found is None:
         raise InvalidArguments(f"dtype={value!r} is not one of {', '.join(DType)}")
     return found

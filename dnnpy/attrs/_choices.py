@@ -19,7 +19,10 @@ def one_of(name: str, value: Any, choices: Collection[str], prefix: str = "") ->
 def as_real(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or value != value:
         raise InvalidArguments(f"{name}={value!r} must be a real number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidArguments(f"{name} is beyond the range of f64") from None
 
 
 def as_flag(name: str, value: Any) -> bool:

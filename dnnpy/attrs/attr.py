@@ -91,10 +91,11 @@ def _default_fpmath() -> str:
 
 
 def _quants(field: str, given: Any, default_dtype: DType) -> FrozenMap[Quant]:
-    if not isinstance(given, Mapping | None):
+    if not isinstance(given, Mapping | None) or not all(isinstance(n, str) for n in given or ()):
         raise InvalidArguments(f"{field}={given!r} must map argument names to dnnpy.Quant")
+    # The names end up in kernels, so a subclass that prints otherwise, as enums do, becomes a str.
     return FrozenMap(
-        (argument, _with_defaults(field, argument, quant, default_dtype))
+        (str.__str__(argument), _with_defaults(field, argument, quant, default_dtype))
         for argument, quant in (given or {}).items()
     )
 
@@ -144,7 +145,7 @@ def _post_ops(given: Any) -> tuple[PostOp, ...]:
 
 
 def _rounding(given: Any) -> FrozenMap[str]:
-    modes = {"dst": given} if isinstance(given, str) else given or {}
+    modes = {"dst": given} if isinstance(given, str) else {} if given is None else given
     if not isinstance(modes, Mapping):
         raise InvalidArguments(f"rounding={given!r} must be a mode, or map arguments to modes")
     return FrozenMap(

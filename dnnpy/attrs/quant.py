@@ -55,7 +55,7 @@ class Quant:
             sizes,
             None if dtype is None else as_dtype(dtype),
             tag,
-            one_of("mode", "static" if mode == "static_sazp" else mode, MODES),
+            one_of("mode", mode, (*MODES, "static_sazp")).removesuffix("_sazp"),
         )
 
     def _group_sizes(self, rank: int) -> Dims:
