@@ -8,6 +8,7 @@ from ..._errors import InvalidArguments
 from ..._extents import RUNTIME, as_integer
 from ..._memory import Memory
 from ..._memory_desc import MemoryDesc
+from ...attrs._choices import as_flag
 from ...attrs.attr import Attr
 from ...gpu.layers.rope import ROPE, RopeProblem
 from ...gpu.view import View
@@ -43,7 +44,7 @@ class RopeDesc(Descriptor):
         impl: str | None = None,
     ) -> None:
         self._token_axis = as_integer("token_axis", token_axis)
-        self._interleaved = bool(interleaved)
+        self._interleaved = as_flag("interleaved", interleaved)
         descs = {"src": src, "cos": cos, "sin": sin, "dst": layouts.output_like("src", src, dst)}
         super().__init__(engine, descs, attr, impl, (self._token_axis, self._interleaved))
 

@@ -5,7 +5,7 @@ from ..._engine import Engine
 from ..._errors import InvalidArguments, Unimplemented
 from ..._extents import as_integer
 from ..._memory_desc import MemoryDesc
-from ...attrs._choices import as_real
+from ...attrs._choices import as_flag, as_real
 from ...attrs.attr import Attr
 from ...gpu.layers.rows import RMS_NORM, SOFTMAX, RmsNormProblem, SoftmaxProblem
 from ...gpu.view import View
@@ -41,7 +41,7 @@ class SoftmaxDesc(Descriptor):
         causal: bool = False,
         impl: str | None = None,
     ) -> None:
-        self._axis, self._causal = as_integer("axis", axis), bool(causal)
+        self._axis, self._causal = as_integer("axis", axis), as_flag("causal", causal)
         self._scale = as_real("scale", scale)
         if not _SCALES[0] <= abs(self._scale) <= _SCALES[1]:
             raise InvalidArguments(f"scale={scale} must be from 1e-30 to 1e30 in magnitude")
