@@ -16,6 +16,7 @@ from dnnpy.post_ops import Binary, Eltwise, Sum
 
 # A scratchpad of the caller's is no larger than the kernel asked for.
 attr = partial(Attr, scratchpad="user")
+INDICES = [2, 3, 0, -1, 2**31 - 1]  # into three rows
 
 
 def matmul(m, k, n, types, tags="ab:ab:ab", batch=(), **options):
@@ -63,6 +64,9 @@ def others():
     yield partial(dnn.SoftmaxDesc, src=rows, causal=True)
     yield partial(dnn.RmsNormDesc, src=rows, weights=Desc((37,), "f16"))
     yield partial(dnn.RopeDesc, src=Desc((3, 40), "f16"), cos=table, sin=table)
+    indices, picked = Desc((len(INDICES),), "s32"), Desc((len(INDICES), 37), "f16")
+    yield partial(dnn.GatherDesc, src=rows, indices=indices, dst=picked)
+    yield partial(dnn.ScatterDesc, src=picked, indices=indices, dst=rows)
     yield partial(
         dnn.FullyConnectedBackwardWeightsDesc,
         src=Desc((7, 5), "f32"),
@@ -81,6 +85,8 @@ def simulator(**facts):
 
 def run(stream, pd):
     values = random_arguments(np.random.default_rng(0), pd.args)
+    if "indices" in values:
+        values["indices"] = INDICES
     args = {name: dnn.Memory(pd.engine, desc) for name, desc in pd.args.items()}
     for name, array in values.items():
         args[name].write(stream, array)
