@@ -1,7 +1,9 @@
 """Short ways to write a matmul, and to run given values on every kernel that accepts it."""
 
+import os
+
 import numpy as np
-from harness import execute, few_examples
+from harness import check_matmul, execute, few_examples
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 
@@ -35,6 +37,23 @@ def each_kernel(engine, problem, kind=dnn.MatmulDesc):
     return [kind(engine, **problem, impl=impl) for impl in kind(engine, **problem).impls]
 
 
+def main_kernels(engine, problem, kind=dnn.MatmulDesc):
+    """The chosen kernel and the reference, for code that all share. The long profile takes all."""
+    descriptors = each_kernel(engine, problem, kind)
+    if os.environ.get("HYPOTHESIS_PROFILE") != "long":
+        del descriptors[1:-1]
+    return descriptors
+
+
+def check_main_kernels(stream, rng, **problem):
+    for pd in main_kernels(stream.engine, problem):
+        try:
+            check_matmul(pd, stream, rng)
+        except AssertionError as error:
+            error.add_note(f"kernel: {pd.impl}")
+            raise
+
+
 def run(pd, stream, **values):
     """The outputs of `pd`. Each value is broadcast to its argument's dims."""
     full = {name: np.broadcast_to(value, pd.args[name].dims) for name, value in values.items()}
@@ -42,8 +61,16 @@ def run(pd, stream, **values):
 
 
 def assert_every_kernel_gives(stream, problem, values, kind=dnn.MatmulDesc, **expected):
+    _assert_outputs(each_kernel(stream.engine, problem, kind), stream, values, expected)
+
+
+def assert_main_kernels_give(stream, problem, values, **expected):
+    _assert_outputs(main_kernels(stream.engine, problem), stream, values, expected)
+
+
+def _assert_outputs(descriptors, stream, values, expected):
     """The outputs must equal `expected` exactly; NaN equals NaN."""
-    for pd in each_kernel(stream.engine, problem, kind):
+    for pd in descriptors:
         results = run(pd, stream, **values)
         for name, wanted in expected.items():
             wanted = np.broadcast_to(wanted, results[name].shape)

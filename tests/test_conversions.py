@@ -8,7 +8,13 @@ from harness import rounded
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from matmul_harness import assert_every_kernel_gives, each_kernel, matmul, run
+from matmul_harness import (
+    assert_every_kernel_gives,
+    assert_main_kernels_give,
+    main_kernels,
+    matmul,
+    run,
+)
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc as Desc
@@ -65,7 +71,7 @@ def assert_same_values(actual, expected, message=""):
 
 def assert_reorders_give(stream, values, src_type, dst_type, expected):
     problem = {"src": Desc(values.shape, src_type), "dst": Desc(values.shape, dst_type)}
-    for pd in each_kernel(stream.engine, problem, dnn.ReorderDesc):
+    for pd in main_kernels(stream.engine, problem, dnn.ReorderDesc):
         assert_same_values(run(pd, stream, src=values)["dst"], expected, pd.impl)
 
 
@@ -95,20 +101,20 @@ def test_the_device_rounds_as_ml_dtypes_does(stream, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f8_e4m3", "s8"])
-def test_every_gemm_kernel_rounds_as_ml_dtypes_does(stream, dtype):
+def test_a_gemm_rounds_as_ml_dtypes_does(stream, dtype):
     """The values come in as the bias, and meet the conversions of eight lanes."""
     bias = hard_to_round(dtype)
     bias = np.resize(bias, (-(-len(bias) // 264), 264))
     problem = matmul(f"{len(bias)}x8:8x264", f"f16:f16:{dtype}", ":any:", Desc(bias.shape, "f32"))
     values = {"src": 0, "weights": 0, "bias": bias}
-    assert_every_kernel_gives(stream, problem, values, dst=rounded(bias, dtype))
+    assert_main_kernels_give(stream, problem, values, dst=rounded(bias, dtype))
 
 
 @pytest.mark.parametrize("dtype", ["f8_e5m2", "f8_e4m3", "f4_e2m1", "s8", "u8", "s4", "u4"])
-def test_every_gemm_kernel_decodes_every_finite_weight(stream, dtype):
+def test_a_gemm_decodes_every_finite_weight(stream, dtype):
     weights = np.resize(np.nan_to_num(every_value(dtype), posinf=0, neginf=0), (32, 33))[:, :32]
     problem = matmul("32x32:32x32", f"bf16:{dtype}:f32", ":any:")
-    assert_every_kernel_gives(stream, problem, {"src": np.eye(32), "weights": weights}, dst=weights)
+    assert_main_kernels_give(stream, problem, {"src": np.eye(32), "weights": weights}, dst=weights)
 
 
 def test_s32_saturates_and_nan_gives_zero(stream):

@@ -1,7 +1,8 @@
-"""Every kernel against float64 numpy, on problems that each show one feature."""
+"""Problems that each show one feature, against float64 numpy."""
 
 import pytest
 from harness import BINARY, ELTWISE, check_every_matmul_kernel, check_matmul
+from matmul_harness import check_main_kernels
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
@@ -41,13 +42,13 @@ def test_the_example_of_the_readme(stream, rng):
     ],
 )  # fmt: skip
 def test_types_mix_freely(stream, rng, types):
-    check_every_matmul_kernel(stream, rng, **problem(5, 37, 19, types))
+    check_main_kernels(stream, rng, **problem(5, 37, 19, types))
 
 
 @pytest.mark.parametrize("tags", [("ba", "ba", "ba"), ("Ab4a", "BA4a8b2a", "AB4a4b")])
 @pytest.mark.parametrize("types", ["f32:f32:f32", "f16:u4:s4"])
 def test_layouts(stream, rng, tags, types):
-    check_every_matmul_kernel(stream, rng, **problem(7, 21, 13, types, tags))
+    check_main_kernels(stream, rng, **problem(7, 21, 13, types, tags))
 
 
 def test_strides_offsets_and_misaligned_buffers(stream, rng):
@@ -72,7 +73,7 @@ def test_strides_offsets_and_misaligned_buffers(stream, rng):
 def test_broadcast_and_zero_extents(stream, rng, src, weights, dst):
     bias = Desc((1,) * (len(dst) - 1) + dst[-1:], "f32")
     descs = {"src": Desc(src, "f32"), "weights": Desc(weights, "f32"), "dst": Desc(dst, "f32")}
-    check_every_matmul_kernel(stream, rng, **descs, bias=bias, attr=Attr(post_ops=[Eltwise("abs")]))
+    check_main_kernels(stream, rng, **descs, bias=bias, attr=Attr(post_ops=[Eltwise("abs")]))
 
 
 @pytest.mark.parametrize("types", ["u8:s4:s8", "bf16:u8:f32"])
@@ -89,7 +90,7 @@ def test_parameters_on_every_argument_with_partial_groups(stream, rng, types):
             "dst": Quant(1),
         },
     )
-    check_every_matmul_kernel(stream, rng, **problem(5, 70, 18, types), attr=attr)
+    check_main_kernels(stream, rng, **problem(5, 70, 18, types), attr=attr)
 
 
 def test_precomputed_reductions(stream, rng):
@@ -98,7 +99,7 @@ def test_precomputed_reductions(stream, rng):
         zero_points={"src": Quant(), "weights": Quant(3, (64, 1), "u8")},
         precomputed_reductions={"src": Quant(3, (1, 32))},
     )
-    check_every_matmul_kernel(stream, rng, **problem(6, 128, 24, "s8:u8:f32"), attr=attr)
+    check_main_kernels(stream, rng, **problem(6, 128, 24, "s8:u8:f32"), attr=attr)
 
 
 @pytest.mark.parametrize("alg", ELTWISE)
@@ -121,7 +122,7 @@ def test_a_chain_of_32_post_ops(stream, rng):
         Select(Desc((5, 1), "bf16"), Desc((1, 11), "s8")),
         Binary("add", Desc((5, 11), "f16", "ba")),
     ]
-    check_every_matmul_kernel(stream, rng, **problem(5, 9, 11), attr=Attr(post_ops=chain * 8))
+    check_main_kernels(stream, rng, **problem(5, 9, 11), attr=Attr(post_ops=chain * 8))
 
 
 def test_runtime_extents_and_strides(stream, rng):

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 from harness import execute, rounded
 from hypothesis import given, note
-from matmul_harness import SEEDS, assert_every_kernel_gives, each_kernel, matmul, run, unshrunk
+from matmul_harness import (
+    SEEDS,
+    assert_every_kernel_gives,
+    assert_main_kernels_give,
+    main_kernels,
+    matmul,
+    run,
+    unshrunk,
+)
 from random_matmuls import random_desc
 
 import dnnpy as dnn
@@ -72,7 +80,7 @@ def test_dropout_follows_the_bias_and_precedes_the_post_ops(stream, rng):
     values |= {"dropout_probability": 0.75, "dropout_seed": seed, "dropout_offset": offset}
     keep = kept(dims, 0.75, seed, offset)
     dst = (values["src"] @ values["weights"] + 0.5) * keep * 4 + 3
-    assert_every_kernel_gives(stream, problem, values, dst=dst, dropout_mask=keep)
+    assert_main_kernels_give(stream, problem, values, dst=dst, dropout_mask=keep)
 
 
 def test_dropout_at_the_edges_of_its_threshold(stream):
@@ -171,7 +179,7 @@ def test_no_kernel_layout_or_fold_changes_a_draw_or_a_dynamic_scale(stream, seed
         expected = run(rounding, stream, src=exact, rounding_seed=5)
     problem["dst"] = random_desc(random, dims, dtype)
     note(repr(problem))
-    assert_every_kernel_gives(stream, problem, values, dropout_mask=keep, **expected)
+    assert_main_kernels_give(stream, problem, values, dropout_mask=keep, **expected)
 
 
 def test_single_values_may_be_numbers_and_change_with_each_call(stream):
@@ -180,7 +188,7 @@ def test_single_values_may_be_numbers_and_change_with_each_call(stream):
         "zero_points": {"src": Quant(), "weights": Quant(dtype="s4"), "dst": Quant(dtype="f16")},
         "post_ops": [Binary("add", Desc((1, 1), "s8"))],
     }
-    for pd in each_kernel(stream.engine, matmul("2x32:32x8", "u8:s8:f32", ":any:", **attr)):
+    for pd in main_kernels(stream.engine, matmul("2x32:32x8", "u8:s8:f32", ":any:", **attr)):
         args = {
             name: dnn.Memory.from_numpy(stream.engine, np.ones(pd.args[name].dims), pd.args[name])
             for name in ("src", "weights", "dst")

@@ -91,21 +91,11 @@ class Problem:
         return attrs.evolve(self, views=FrozenMap(views))
 
     def with_layouts(self, layouts: Mapping[str, MemoryDesc]) -> Self:
-        """Resolves each `any` to the layout given for its argument, or else to row-major.
-
-        A post-op operand or dropout mask with the dims of a dense dst takes dst's layout.
-        """
+        """Resolves each `any` to the layout given for its argument, or else to row-major."""
         views = dict(self.views)
-        dst = (
-            layouts.get(self.dst.argument, self.dst.desc) if self.dst.desc.is_any else self.dst.desc
-        )
         for name, view in self.views.items():
             if view.desc.is_any:
-                default = MemoryDesc(view.desc.dims, view.dtype)
-                follows_dst = name.startswith(("post_op_", "dropout_mask")) and dst._is_dense
-                if follows_dst and view.desc.dims == dst.dims:
-                    default = default._with_axes(dst._axes)
-                desc = layouts.get(view.argument, default)
+                desc = layouts.get(view.argument) or MemoryDesc(view.desc.dims, view.dtype)
                 views[name] = attrs.evolve(view, desc=desc._with_dtype(view.dtype))
         return self.with_views(views)
 
@@ -197,8 +187,8 @@ class GemmProblem(Problem):
     @property
     def k_piece(self) -> int:
         """The longest runs of K over which no parameter changes; 0 for all of K."""
-        return math.gcd(*(self.k_group(n) for n, v in self.views.items() if v.is_parameter and
-                          n.startswith(("src", "weights"))))  # fmt: skip
+        names = (name for name in self.views if name.startswith(("src_", "weights_")))
+        return math.gcd(*map(self.k_group, names))
 
     def mergeable_axes(self) -> Dims:
         return tuple(range(len(self.dst.extents) - 2))
