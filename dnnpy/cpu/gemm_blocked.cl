@@ -138,7 +138,7 @@ INLINE void multiply(SumsRow* sums, int vector, const SrcRow* src, Slice slice, 
 #if INTEGER_TERMS  // Unrolled integer sums get reordered, and no longer fit the registers.
 #pragma unroll 1
 #else
-#pragma unroll 4
+#pragma unroll 1
 #endif
     for (int k = 0; k < STEPS(depth); k++)
         EACH_REGISTER partial[m][v] += product(src[m].at[k], slice[k][v]);
