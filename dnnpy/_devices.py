@@ -18,6 +18,8 @@ _HOW_TO_GET_A_DEVICE = (
     "checkout: `pip install '.[cpu]'` (Intel's, for any x86-64 CPU) or `pip install '.[pocl]'`"
 )
 _TARGETS_BELOW_AVX512 = ("core-avx2", "corei7-avx", "corei7")
+_FIRST_WITH_BF16 = "2026.22"
+"""The oldest release of Intel's CPU runtime that is known to compile bf16 dot products."""
 
 
 class ForkState:
@@ -105,6 +107,7 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         max_parameter_bytes=device.max_parameter_size,
         extensions=extensions,
         vector_width=_vector_width(device),
+        zen4=_kind(device) == "cpu" and _compiles_for_zen4(device),
         exact_division=bool(
             device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         ),
@@ -121,6 +124,20 @@ def _vector_width(device: cl.Device) -> int:
     if is_intel_cpu and os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") in _TARGETS_BELOW_AVX512:
         return min(device.native_vector_width_float, 8)
     return device.native_vector_width_float
+
+
+def _compiles_for_zen4(device: cl.Device) -> bool:
+    """OpenCL has no query for this, and a compiler aborts on an instruction that it lacks."""
+    if "Intel" in device.platform.name and (
+        "CL_CONFIG_CPU_TARGET_ARCH" in os.environ or device.driver_version < _FIRST_WITH_BF16
+    ):
+        return False
+    try:
+        with open("/proc/cpuinfo") as file:
+            first_core = set(file.read(8192).split())
+    except OSError:
+        return False
+    return {"AuthenticAMD", "avx512_bf16"} <= first_core
 
 
 def _kind(device: cl.Device) -> str:

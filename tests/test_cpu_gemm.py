@@ -1,5 +1,6 @@
 """The CPU gemm kernels against float64 numpy, at the edges of their tiles, blocks and groups."""
 
+import attrs
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -23,6 +24,13 @@ def stream(engine):
         return dnn.Stream(dnn.Engine("cpu"))
     except dnn.DeviceError:
         pytest.skip("there is no OpenCL CPU device")
+
+
+def older_cpu(stream, **facts):
+    """A stream on the same device, whose kernels use fewer of its instructions."""
+    engine = dnn.Engine.from_context(stream.engine.context)
+    engine._facts = attrs.evolve(engine._facts, **facts)
+    return dnn.Stream(engine)
 
 
 def quantized(groups=(32, 1), scales="f16", zero_points="u4", mask=0b11, **more):
@@ -161,19 +169,49 @@ def test_scaled_integers(stream, rng, impl, groups):
     check_matmul(describe(stream, (3, 300, 43), "s8:s8:f32", "any", attr, impl), stream, rng)
 
 
-@pytest.mark.parametrize("impl", [STREAM, BLOCKED])
-def test_extreme_activations_meet_4_bit_weights(stream, rng, impl):
-    pd = describe(stream, (5, 100, 40), "f32:u4:f32", attr=quantized(), impl=impl)
+@pytest.mark.parametrize(
+    ("impl", "types", "facts"),
+    [
+        (BLOCKED, "f32:u4:f32", {}),
+        (STREAM, "f32:u4:f32", {}),
+        (STREAM, "bf16:u4:f32", {}),
+        (STREAM, "bf16:s4:f32", {}),
+        (STREAM, "f32:u4:f32", {"zen4": False}),
+        (STREAM, "f32:s4:f32", {"zen4": False}),
+        (STREAM, "f32:u4:f32", {"vector_width": 8}),
+        (STREAM, "f32:s4:f32", {"vector_width": 8}),
+    ],
+    ids=str,
+)
+def test_activations_of_every_size_meet_4_bit_weights(stream, rng, impl, types, facts):
+    """Each way to decode nibbles that this CPU can run, at the accuracy of f32 sums."""
+    stream = older_cpu(stream, **facts)
+    sizes = 2.0 ** np.array([0, 0, *range(-120, 121, 4)])[:, None]
+    pd = describe(stream, (len(sizes), 100, 40), types, attr=quantized(), impl=impl)
     values = random_arguments(rng, pd.args)
-    src = values["src"]
+    src = (values["src"] * sizes).astype(pd.args["src"].dtype.numpy).astype(np.float64)
     src[0, 9], src[1, 70] = np.inf, np.nan
-    src[2:4] *= [[2.0**-120], [2.0**120]]
     with np.errstate(invalid="ignore"):
         expected = (src[:, :, None] * dequantized(values, pd.attr, "weights")).sum(axis=1)
     assert np.isinf(expected[0]).any()
-    sizes = np.array([[1], [1], [2.0**-120], [2.0**120], [1]])
-    result = execute(pd, stream, values)["dst"]
+    result = execute(pd, stream, {**values, "src": src})["dst"]
     np.testing.assert_allclose(result / sizes, expected / sizes, rtol=0, atol=2e-5)
+
+
+def test_a_caller_that_flushes_subnormals_changes_nothing(stream, rng):
+    torch = pytest.importorskip("torch")
+    pd = describe(stream, (1, 576, 1100), "f32:u4:f32", attr=quantized((128, 1)))
+    torch.set_flush_denormal(True)
+    try:
+        check_matmul(pd, stream, rng)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_scaled_bf16_activations_keep_their_digits(stream, rng):
+    attr = Attr(scales={"src": Quant(mask=0b11, groups=(1, 32))})
+    pd = describe(stream, (2, 64, 64), "bf16:s4:f32", attr=attr, impl=STREAM)
+    check_matmul(pd, stream, rng)
 
 
 def test_results_repeat_bit_for_bit(stream, rng):

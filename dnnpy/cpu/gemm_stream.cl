@@ -53,18 +53,19 @@ INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, PieceTotals* tota
     ROLLED for (long word = piece->depth / 8; 8 * word < last; word++, bytes += 4 * PANEL) {
         EACH_VECTOR_OF_STRIP if (v * LANES % 16 == 0)
             prefetch_to_level(bytes + 4 * LANES * v + PREFETCH_BYTES, 1);
-        UNROLLED for (int j = 0; j < 8; j++) {
-            const long step = word * 8 + j;
+        UNROLLED for (int j = 0; j < NIBBLE_STEPS; j++) {
+            const long step = word * NIBBLE_STEPS + j;
             EACH_VECTOR_OF_STRIP weights[v] = decode_step(read_words(bytes + 4 * LANES * v), j);
             EACH_REGISTER {
                 if (has_two_sets && j % 2)
-                    second[m][v] += src[m].at[step] * weights[v];
+                    add_step(second[m][v], src[m].at[step], weights[v]);
                 else
-                    partial[m][v] += src[m].at[step] * weights[v];
+                    add_step(partial[m][v], src[m].at[step], weights[v]);
             }
         }
     }
     if (has_two_sets) EACH_REGISTER partial[m][v] += second[m][v];
+    EACH_REGISTER partial[m][v] *= SUM_FACTOR;
     if (HAS_weights_zero_points || NIBBLE_BIAS)
         EACH_REGISTER partial[m][v] += piece->zeros[left + v] * totals[m][piece->number];
 #else

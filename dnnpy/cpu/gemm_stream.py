@@ -20,6 +20,7 @@ _TILE_ROWS = 16
 _SHORTEST_K = 32
 """Below it, sum(x * q) - zero * sum(x) too often cancels to little more than its rounding."""
 _SLOW_TO_DECODE = (DType.f8_e4m3, DType.f4_e2m1, DType.e8m0, DType.u4, DType.s4)
+_WITHIN_BF16 = (DType.bf16, DType.f8_e4m3, DType.f8_e5m2)
 _STRIPS = {8: (4, 2), 16: (8, 5)}
 """By lanes: the tallest strip that fits the registers, and the tallest that spans a panel."""
 
@@ -53,6 +54,7 @@ class GemmStream(CpuGemm):
         if has_nibble_words(problem, facts):
             # The zero point is taken off each piece's sum; short pieces keep that sum small.
             piece = piece or 256
+            source.define(ZEN4=facts.zen4, SRC_IS_BF16=_src_is_bf16(problem))
         else:
             stride = source.expression("row_stride", lambda p: p.weights.axes[-2].stride)
             source.define(ROW_STRIDE=stride)
@@ -73,6 +75,11 @@ class GemmStream(CpuGemm):
         )
         source.define(HEIGHT=max(heights))
         return [blocking.launch(source, problem, "gemm_stream")]
+
+
+def _src_is_bf16(problem: GemmProblem) -> bool:
+    is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
+    return is_plain and problem.src.dtype in _WITHIN_BF16
 
 
 def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:
