@@ -144,6 +144,21 @@ def test_runtime_extents_and_strides(stream, rng):
     check_matmul(pd, stream, rng, descs(2, 3, 4, 5) | {"weights": Desc((1, 4, 5), "f32", "acb")})
 
 
+def test_side_tensors_follow_runtime_extents(stream, rng):
+    def problem(batch, m, n):
+        dst = Desc((batch, m, n), "f32")
+        attr = Attr(
+            scales={"src": Quant(1), "weights": Quant(6, (4, 2))},
+            post_ops=[Binary("add", Desc(dst.dims, "f16", "any")), Prelu(6), Sum()],
+        )
+        return Desc((batch, m, 8), "f32"), Desc((1, 8, n), "s8"), dst, None, attr
+
+    pd = dnn.MatmulDesc(stream.engine, *problem(RUNTIME, RUNTIME, RUNTIME), impl="ref")
+    for shape in [(2, 3, 5), (1, 1, 1), (3, 1, 2), (1, 4, 9)]:
+        actual = dnn.MatmulDesc(stream.engine, *problem(*shape), impl="ref").args
+        check_matmul(pd, stream, rng, actual)
+
+
 def test_a_runtime_fold_is_checked_at_each_call(stream, rng):
     def descs(batch, rows):
         return {"src": Desc((batch, rows, 16), "f32"), "dst": Desc((batch, rows, 8), "f32")}

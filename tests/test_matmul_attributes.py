@@ -217,6 +217,19 @@ def test_integer_sums_beyond_f32_are_exact(stream):
     assert_every_kernel_gives(stream, problem, values, dst=255 * (127 * 1024 - 1))
 
 
+def test_integer_sums_beyond_s32_do_not_wrap(stream):
+    """33,025 such products fit s32."""
+    values, problem = {"src": 255, "weights": 255}, matmul("2x33026:33026x8", "u8:u8:f32")
+    expected = np.float32(33026 * 255**2)
+    assert_every_kernel_gives(stream, problem, values, dst=expected)
+
+    late = {"src": Desc((2, RUNTIME), "u8"), "weights": Desc((RUNTIME, 8), "u8")}
+    actual = {name: problem[name] for name in late}
+    values = {name: np.full(desc.dims, 255) for name, desc in actual.items()}
+    result = execute(dnn.MatmulDesc(stream.engine, **problem | late), stream, values, actual)
+    np.testing.assert_array_equal(result["dst"], expected)
+
+
 def test_f64_keeps_its_precision_through_the_epilogue(stream):
     if not stream.engine._facts.has_f64:
         pytest.skip("needs cl_khr_fp64")

@@ -60,6 +60,17 @@ def test_nan_in_the_old_dst_does_not_leak(stream, types, post_ops):
     assert_every_kernel_gives(stream, problem, {"src": 1, "weights": 1, "dst": np.nan}, dst=7)
 
 
+def test_infinities_and_nans_reach_only_their_own_rows_and_columns(stream):
+    """A kernel that pads its tiles with zeros must not multiply them by these."""
+    src, weights = np.ones((9, 37)), np.ones((37, 11))
+    src[0, -1], src[2, 0], src[4, 5] = np.inf, -np.inf, np.nan
+    weights[-1, 3], weights[0, -1] = np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        expected = (src[:, :, None] * weights).sum(axis=1)
+    problem = matmul("9x37:37x11", "f16:f16:f32", ":any:")
+    assert_every_kernel_gives(stream, problem, {"src": src, "weights": weights}, dst=expected)
+
+
 def test_a_fully_connected_layer_takes_zero_points(stream):
     attr = Attr(scales={"src": Quant(), "weights": Quant(1)}, zero_points={"src": Quant()})
     problem = {

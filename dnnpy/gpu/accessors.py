@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from .._dtypes import DType
 from .view import View
 
-STORAGE_TYPES = {
+_STORAGE_TYPES = {
     DType.f64: "double",
     DType.f32: "float",
     DType.f16: "ushort",
@@ -18,7 +18,7 @@ _FROM_BITS = {DType.f64: "as_double({})", DType.f32: "as_float((uint){})"}
 
 
 def storage_type(dtype: DType) -> str:
-    return STORAGE_TYPES.get(dtype, "uchar")
+    return _STORAGE_TYPES.get(dtype, "uchar")
 
 
 def offset_expression(view: View, indices: Sequence[str], strides: Sequence[str]) -> str:

@@ -169,6 +169,21 @@ class GemmProblem(Problem):
         return all(self.views[name].dtype.is_integer for name in operands if name in self.views)
 
     @property
+    def may_overflow_s32(self) -> bool:
+        """Whether the integer products under one scale can add up to more than s32 holds.
+
+        A zero point is taken to lie in its operand's range. A RUNTIME K is judged at the call.
+        """
+
+        def magnitude(name: str) -> int:
+            dtype = self.views[name].dtype
+            is_centred = dtype.startswith("s") and f"{name}_zero_points" not in self.views
+            return 1 << (dtype.bits - 1) if is_centred else (1 << dtype.bits) - 1
+
+        run = math.gcd(self.k_group("src_scales"), self.k_group("weights_scales")) or self.k
+        return self.sums_integers and run * magnitude("src") * magnitude("weights") >= 2**31
+
+    @property
     def stores_exact_sums(self) -> bool:
         """Whether the s32 sum is the result, which a trip through f32 would round."""
         is_scaled = "src_scales" in self.views or "weights_scales" in self.views
@@ -200,6 +215,9 @@ class GemmProblem(Problem):
         if self.m != RUNTIME:
             return (self,)
         return tuple(attrs.evolve(self, rows_hint=rows) for rows in ROW_BUCKETS)
+
+    def admits(self, actual: Self) -> bool:
+        return super().admits(actual) and (self.may_overflow_s32 or not actual.may_overflow_s32)
 
     def variant_for(self, actual: Self) -> Self:
         variant = super().variant_for(actual)

@@ -133,7 +133,6 @@ class Source(Generic[P]):
         entry: str,
         grid: Callable[[P], Grid],
         *,
-        options: tuple[str, ...] = ("-cl-std=CL1.2",),
         binary_edits: tuple[tuple[bytes, bytes], ...] = (),
     ) -> Launch:
         """`path` names the .cl file from the package's root, as `#include` lines in it do."""
@@ -154,6 +153,7 @@ class Source(Generic[P]):
                 f'#include "{path}"\n',
             )
         )
+        options: tuple[str, ...] = ("-cl-std=CL1.2",)
         if self._facts.exact_division:
             options += ("-cl-fp32-correctly-rounded-divide-sqrt",)
         return Launch(

@@ -4,11 +4,7 @@
 // on its own, exactly if the operands are integers, and then scaled.
 
 #if SUMS_INTEGERS
-#if src_bits == 32 || weights_bits == 32
 typedef long sum_t;
-#else
-typedef int sum_t;
-#endif
 #define LOAD(tensor, b, i, j) ((sum_t)tensor##_load_int(b, i, j))
 #else
 typedef real sum_t;

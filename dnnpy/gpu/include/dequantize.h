@@ -5,4 +5,3 @@
 #define src_value(b, m, k) DEQUANTIZED(src, , b, m, k)
 #define src_value8(b, m, k) DEQUANTIZED(src, 8, b, m, k)
 #define weights_value(b, k, n) DEQUANTIZED(weights, , b, k, n)
-#define weights_value8(b, k, n) DEQUANTIZED(weights, 8, b, k, n)

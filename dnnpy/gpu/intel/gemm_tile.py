@@ -44,6 +44,7 @@ class IntelGemm(Kernel[GemmProblem]):
         require("src_reductions" not in problem.views, "src has precomputed reductions")
         for name in ("src", "weights"):
             require(problem.views[name].dtype != DType.s32, f"{name} is s32")
+        require(not problem.may_overflow_s32, f"K={problem.k} could overflow s32")
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
         if facts.kind != "gpu":
