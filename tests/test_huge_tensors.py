@@ -5,6 +5,7 @@ first period, and a kernel of the test's own compares every later byte with it.
 """
 
 import os
+from functools import partial
 
 import numpy as np
 import pyopencl as cl
@@ -60,7 +61,7 @@ class Tensors:
             try:
                 result = self._run(describe(impl=impl), inputs)
                 np.testing.assert_allclose(result, expected, rtol)
-            except (AssertionError, dnn.Error) as error:
+            except Exception as error:
                 error.add_note(f"kernel: {impl}")
                 raise
 
@@ -95,15 +96,11 @@ def small_integers(rng, *dims):
     return rng.integers(-2, 3, dims).astype(np.float64)
 
 
-def matmul_of(engine, *descs, **options):
-    return lambda impl=None: dnn.MatmulDesc(engine, *descs, impl=impl, **options)
-
-
 def test_many_rows(engine, tensors, rng):
     rows, square = MemoryDesc((ELEMENTS // 64 + 3, 64), "f16"), MemoryDesc((64, 64), "f16")
     src, weights = small_integers(rng, PERIOD, 64), small_integers(rng, 64, 64)
     tensors.check(
-        matmul_of(engine, rows, square, rows),
+        partial(dnn.MatmulDesc, engine, rows, square, rows),
         src @ weights,
         src=tensors.repeating(rows, src),
         weights=dnn.Memory.from_numpy(engine, weights, square),
@@ -115,7 +112,10 @@ def test_many_batches(engine, tensors, rng):
     values = small_integers(rng, PERIOD, 64, 64)
     operand = tensors.repeating(desc, values)
     tensors.check(
-        matmul_of(engine, desc, desc, desc), values @ values, src=operand, weights=operand
+        partial(dnn.MatmulDesc, engine, desc, desc, desc),
+        values @ values,
+        src=operand,
+        weights=operand,
     )
 
 
@@ -128,7 +128,7 @@ def test_large_weights(engine, tensors, rng, dtype, tag, m):
     expected = np.pad(src, [(0, 0), (0, -k % PERIOD)]).reshape(m, -1, PERIOD).sum(1) @ weights
     descs = MemoryDesc((m, k), "f16"), MemoryDesc((k, n), dtype, tag), MemoryDesc((m, n), "f32")
     tensors.check(
-        matmul_of(engine, *descs),
+        partial(dnn.MatmulDesc, engine, *descs),
         expected,
         src=dnn.Memory.from_numpy(engine, src, descs[0]),
         weights=tensors.repeating(MemoryDesc((k, n), dtype), weights),
@@ -139,7 +139,7 @@ def test_one_extent_past_32_bits(engine, tensors, rng):
     column, one = MemoryDesc((ELEMENTS + 3, 1), "s8"), MemoryDesc((1, 1), "s8")
     src = rng.integers(-40, 40, (PERIOD, 1))
     tensors.check(
-        matmul_of(engine, column, one, column),
+        partial(dnn.MatmulDesc, engine, column, one, column),
         src * 3,
         src=tensors.repeating(column, src),
         weights=dnn.Memory.from_numpy(engine, [[3]], one),
@@ -153,9 +153,7 @@ def test_reorder_there_and_back(engine, tensors, rng, dtype, tag):
     middle = dnn.reorder(tensors.stream, tensors.repeating(plain, values), other)
     last = plain.dims[0] - 1
     assert middle.submemory((1, 1), (last, 992)).numpy() == values[last % PERIOD, 992]
-    tensors.check(
-        lambda impl=None: dnn.ReorderDesc(engine, other, plain, impl=impl), values, src=middle
-    )
+    tensors.check(partial(dnn.ReorderDesc, engine, other, plain), values, src=middle)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -165,7 +163,7 @@ def test_concat(engine, tensors, rng, axis):
     second = rng.integers(0, 255, (PERIOD, 13)) if axis else first
     descs = [MemoryDesc((rows, 1000), "u8"), MemoryDesc((rows, 13) if axis else first.shape, "u8")]
     tensors.check(
-        lambda impl=None: dnn.ConcatDesc(engine, descs, axis, impl=impl),
+        partial(dnn.ConcatDesc, engine, descs, axis),
         np.hstack([first, second]) if axis else first,
         src_0=tensors.repeating(descs[0], first),
         src_1=tensors.repeating(descs[1], second),
@@ -180,11 +178,36 @@ def test_layers(engine, tensors, rng):
         (dnn.SoftmaxDesc, {"axis": 1}, np.exp(x) / np.exp(x).sum(1, keepdims=True)),
         (dnn.RmsNormDesc, {}, x / np.sqrt((x * x).mean(1, keepdims=True))),
     ):
-
-        def describe(impl=None, kind=kind, options=options):
-            return kind(engine, src=desc, dst=desc, impl=impl, **options)
-
+        describe = partial(kind, engine, src=desc, dst=desc, **options)
         tensors.check(describe, expected, 1e-3, src=src)
+
+
+def test_binary_and_rope(engine, tensors, rng):
+    desc, x = MemoryDesc((ELEMENTS // 256, 4, 64), "f16"), small_integers(rng, PERIOD, 4, 64)
+    src = tensors.repeating(desc, x)
+    tensors.check(partial(dnn.BinaryDesc, engine, "mul", *[desc] * 3), x * x, src_0=src, src_1=src)
+    cos, sin = (dnn.Memory.from_numpy(engine, np.full((4, 32), v, np.float32)) for v in (0, 1))
+    tensors.check(
+        partial(dnn.RopeDesc, engine, desc, cos.desc, sin.desc),
+        np.concatenate([-x[..., 32:], x[..., :32]], axis=-1),
+        src=src,
+        cos=cos,
+        sin=sin,
+        position=dnn.Memory.from_numpy(engine, np.zeros((1, 1, 1), np.int32)),
+    )
+
+
+@pytest.mark.parametrize(("kind", "shift"), [(dnn.GatherDesc, -1), (dnn.ScatterDesc, 1)])
+def test_gather_and_scatter(engine, tensors, rng, kind, shift):
+    rows = ELEMENTS // 1000 // PERIOD * PERIOD + PERIOD
+    desc, values = MemoryDesc((rows, 1000), "u8"), rng.integers(0, 255, (PERIOD, 1000))
+    indices = dnn.Memory.from_numpy(engine, np.arange(1, rows + 1, dtype=np.int32) % rows)
+    tensors.check(
+        partial(kind, engine, desc, indices.desc, desc),
+        np.roll(values, shift, axis=0),
+        src=tensors.repeating(desc, values),
+        indices=indices,
+    )
 
 
 def test_host_copies(engine, tensors, rng):

@@ -6,11 +6,12 @@ import tracemalloc
 import numpy as np
 import pytest
 from harness import check_matmul
-from runtime_harness import filled, matmul_desc
+from runtime_harness import arguments, filled, matmul_desc
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc
 from dnnpy.post_ops import Binary, Eltwise
+from dnnpy.primitives import primitive
 
 ONE = MemoryDesc((1,), "s32")
 
@@ -51,6 +52,16 @@ def test_16384_concat_sources(engine, stream):
 def test_past_a_limit(engine, action, message):
     with pytest.raises(dnn.InvalidArguments, match=message):
         action(engine)
+
+
+def test_a_kernel_is_never_given_more_work_groups_than_a_driver_can_count(engine, monkeypatch):
+    """`dot` gives each element of dst a work-group."""
+    with pytest.raises(dnn.Unimplemented, match="dst has 2147483648 elements"):
+        matmul_desc(engine, 2**16, 8, 2**15, impl="dot")
+    monkeypatch.setattr(primitive, "MAX_GROUPS", 11)
+    late = dnn.Primitive(matmul_desc(engine, impl="dot"))
+    with pytest.raises(dnn.Unimplemented, match=r"dot needs 12 work-groups.*the limit is 11"):
+        late.bind(**arguments(late.descriptor))
 
 
 def test_the_largest_problems_are_described_and_refused_in_little_memory(engine):

@@ -19,6 +19,9 @@ Grid = tuple[Dims, Dims]
 
 TICKETS = "tickets"
 
+MAX_GROUPS = 2**31 - 1
+"""The work-groups of one launch. Past this, NVIDIA's driver gives wrong group ids and no error."""
+
 
 class Refusal(Exception):
     """Why a kernel cannot run a problem. The text names the offending value."""

@@ -1,5 +1,6 @@
 """A compiled primitive."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,12 +9,12 @@ import pyopencl as cl
 
 from .._devices import ForkState, device_errors
 from .._engine import Stream, require_instance
-from .._errors import InvalidArguments
+from .._errors import InvalidArguments, Unimplemented
 from .._launch import LAUNCH_LOCK, launch_arguments
 from .._memory import Memory
 from .._programs import BuildError, ProgramText
 from .._verbose import verbose, warn
-from ..gpu.kernel import TICKETS
+from ..gpu.kernel import MAX_GROUPS, TICKETS
 from ..gpu.problem import Problem
 from .arguments import check_arguments, check_overlap, number_slot
 from .bound import BoundPrimitive
@@ -212,7 +213,13 @@ def _sized_launches(
     for (launch, part), kernels in zip(built.steps, built.kernels, strict=True):
         problem = part(actual)
         global_size, local_size = launch.grid(problem)
-        if 0 not in global_size:
+        groups = math.prod(global_size) // math.prod(local_size)
+        if groups > MAX_GROUPS:
+            raise Unimplemented(
+                f"{built.impl} needs {groups} work-groups for this call, and the limit is "
+                f"{MAX_GROUPS}: split the call, or choose another kernel with impl="
+            )
+        if groups:
             yield SizedLaunch(
                 kernels,
                 global_size,

@@ -10,7 +10,7 @@ from ..._dtypes import DType
 from ..._extents import RUNTIME, ceil_div, is_multiple
 from ..._memory import VECTOR_BITS
 from ..._memory_desc import MemoryDesc
-from ..kernel import Kernel, Launch, require
+from ..kernel import MAX_GROUPS, Kernel, Launch, require
 from ..problem import GemmProblem
 from . import gemm_sums
 from .gemm_sums import RUN, GemmSource, Split, power_of_two_above, typical, typical_batch
@@ -110,6 +110,11 @@ class Dot(Gemv):
     """Whole work-groups, and several of them if K is long, work on each element of dst."""
 
     name = "generic:gemm:dot"
+
+    def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
+        count = typical_batch(problem) * problem.rows * typical(problem.n)
+        require(count <= MAX_GROUPS, f"dst has {count} elements, too many for a work-group each")
+        super().check(problem, facts)
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
         if (problem.rows, problem.n) != (1, 1):
