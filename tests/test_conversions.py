@@ -97,6 +97,8 @@ def test_the_device_rounds_as_ml_dtypes_does(stream, dtype):
     values = hard_to_round(dtype)
     values = np.resize(values, -(-len(values) // 64) * 64)
     expected = rounded(values, dtype) + 0 if dnn.DType(dtype).is_integer else rounded(values, dtype)
+    if dtype == "e8m0":  # ml_dtypes 0.5 rounds these up, though the least value is nearer.
+        expected[(values > 0) & (values < 1.5 * 2.0**-127)] = 2.0**-127
     assert_reorders_give(stream, values, "f32", dtype, expected)
 
 
