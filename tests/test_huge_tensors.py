@@ -14,7 +14,7 @@ import pytest
 import dnnpy as dnn
 from dnnpy import MemoryDesc
 
-BITS = int(os.environ.get("HUGE_BITS", "32"))  # Fewer try these tests out on any device.
+BITS = int(os.environ.get("HUGE_BITS", "32"))  # 20 tries these tests out on any device.
 ELEMENTS = 2**BITS + 2 ** (BITS - 8)
 PERIOD = 251
 PERIODIC = """
@@ -83,12 +83,16 @@ class Tensors:
         kernel(self.stream.queue, grid, None, memory.buffer, *map(np.uint64, sizes), *more).wait()
 
 
-@pytest.fixture(scope="module")
-def tensors(engine, stream):
+@pytest.fixture
+def tensors(engine, tmp_path_factory):
+    """Parallel workers take turns, and each test's scratchpad goes with its stream."""
     device = engine.device
     if BITS > 28 and not (device.type & cl.device_type.GPU and device.global_mem_size >= 2**35):
         pytest.skip("it needs a GPU with 32 GiB")
-    return Tensors(stream)
+    fcntl = pytest.importorskip("fcntl")
+    with open(tmp_path_factory.getbasetemp().parent / "huge-tensors.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield Tensors(dnn.Stream(engine))
 
 
 def small_integers(rng, *dims):

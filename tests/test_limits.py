@@ -29,9 +29,9 @@ def test_32_post_ops_each_with_a_tensor(engine, stream, rng):
 
 def test_16384_concat_sources(engine, stream):
     values = np.arange(16384, dtype=np.int32)
-    whole = dnn.Memory.from_numpy(engine, values)
+    whole = dnn.Memory.from_numpy(engine, values.repeat(4))
     pd = dnn.ConcatDesc(engine, [ONE] * len(values), 0)
-    sources = {f"src_{i}": whole.view(ONE, 4 * (16383 - i)) for i in range(len(values))}
+    sources = {f"src_{i}": whole.view(ONE, 16 * (16383 - i)) for i in range(len(values))}
     pd.create().execute(stream, dst=(dst := filled(engine, pd.args["dst"], -1)), **sources)
     np.testing.assert_array_equal(dst.numpy(), values[::-1])
 
