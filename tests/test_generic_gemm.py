@@ -10,7 +10,7 @@ import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
 from dnnpy import MemoryDesc as Desc
 from dnnpy._device_facts import DeviceFacts
-from dnnpy.gpu.generic import gemm_tiled
+from dnnpy.gpu.generic import gemm_sums, gemm_tiled
 from dnnpy.post_ops import Binary, Eltwise, Sum
 
 TILED, GEMV, DOT = (f"generic:gemm:{name}" for name in ("tiled", "gemv", "dot"))
@@ -21,6 +21,13 @@ def stream_with(engine, **facts):
     own = dnn.Engine.from_context(engine.context)
     own._facts = attrs.evolve(own._facts, **facts)
     return dnn.Stream(own)
+
+
+@pytest.fixture(autouse=True)
+def unroll_for_real_gpus_only(engine, monkeypatch):
+    """A CPU that stands in for a GPU would take twice as long to build the same sums."""
+    if engine._facts.kind != "gpu":
+        monkeypatch.setattr(gemm_sums, "_unrolls", lambda facts: facts in ocloc.GPUS.values())
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@
 //   SPLITS_K       whether work-groups share K. Each then leaves its totals in the scratchpad,
 //                  and `add_splits` adds them in a fixed order.
 //   SPLIT_LENGTH   each one's share of K
+//   UNROLLS        whether the loops marked UNROLLED are
 //   THREAD_WIDTH   an attribute that limits the work-items in a hardware thread, or nothing
 
 #define JOIN_(a, b) a##b
@@ -21,8 +22,7 @@ typedef JOIN(TOTAL_TYPE, 8) total8;
 #define convert_sum8 JOIN(convert_, JOIN(SUM_TYPE, 8))
 #define convert_total8 JOIN(convert_, JOIN(TOTAL_TYPE, 8))
 
-// Unrolling keeps arrays in a GPU's registers. On a CPU it would only slow the build.
-#if IS_GPU
+#if UNROLLS
 #define UNROLLED _Pragma("unroll")
 #else
 #define UNROLLED _Pragma("unroll 1")

@@ -54,6 +54,11 @@ def is_intel_gpu(facts: DeviceFacts) -> bool:
     return facts.kind == "gpu" and "cl_intel_required_subgroup_size" in facts.extensions
 
 
+def _unrolls(facts: DeviceFacts) -> bool:
+    """Unrolling keeps arrays in a GPU's registers. On a CPU it would only slow the build."""
+    return facts.kind == "gpu"
+
+
 def _thread_width(facts: DeviceFacts) -> str:
     """Intel's GPUs with 64-byte registers would run 32 work-items in a thread, and spill.
 
@@ -117,6 +122,7 @@ class GemmSource(Source[GemmProblem]):
         super().__init__(problem, facts)
         self.define(
             IS_GPU=facts.kind == "gpu",
+            UNROLLS=_unrolls(facts),
             THREAD_WIDTH=_thread_width(facts),
             SUM_TYPE=accessors.storage_type(sum_type(problem)),
             TOTAL_TYPE=accessors.storage_type(total_type(problem)),
