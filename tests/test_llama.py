@@ -23,12 +23,13 @@ ROOT = Path(__file__).parents[1]
 SCRIPT = ROOT / "examples/llama.py"
 llama = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
+# These widths give u4 groups of 64, so the GPTQ model reuses the programs of the u4 one.
 SIZES = {
     "vocab_size": 200,
-    "hidden_size": 128,
-    "intermediate_size": 256,
+    "hidden_size": 192,
+    "intermediate_size": 320,
     "num_hidden_layers": 2,
-    "num_attention_heads": 4,
+    "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
 }
@@ -107,7 +108,7 @@ LLAMA3_ROPE = {
         {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
         {"model_type": "mistral"},
         {"model_type": "qwen2"},
-        {"num_key_value_heads": 4, "head_dim": 24},
+        {"num_key_value_heads": 6, "head_dim": 24},
     ],
     ids=["llama3", "linear_rope", "mistral", "qwen2", "own_head_dim"],
 )
@@ -224,10 +225,10 @@ def test_a_damaged_or_missing_file_is_named(command, name):
         ({"rope_scaling": {"rope_type": "llama3"}}, "positive factor, not None"),
         ({"model_type": "mistral", "sliding_window": 16}, "41 tokens; the limit is 16"),
         ({"hidden_size": None}, "positive hidden_size, not None"),
-        ({"hidden_size": 64}, "an embedding has shape (128,), but config.json calls for (64,)"),
-        ({"num_key_value_heads": 3}, "must divide"),
+        ({"hidden_size": 64}, "an embedding has shape (192,), but config.json calls for (64,)"),
+        ({"num_key_value_heads": 4}, "must divide"),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2.input_layernorm.weight'"),
-        ({"intermediate_size": 8}, "gate_proj has shape (256, 128), but config.json calls for (8,"),
+        ({"intermediate_size": 8}, "gate_proj has shape (320, 192), but config.json calls for (8,"),
     ],
 )
 def test_a_model_that_it_cannot_run_is_refused(command, change, message):
