@@ -1,15 +1,22 @@
 """dnnpy's CPU gemm beside numpy, PyTorch, CLBlast and oneDNN, every result checked against float64.
 
-    python benchmarks/cpu_gemm.py [--rounds 7] [--device cpu]
+    python benchmarks/cpu_gemm.py [--rounds 7] [--device cpu] [--only f32|u4|layers] [--src f32]
 
-CLBlast takes part if it is installed, and oneDNN if DNNPY_ONEDNN names libdnnl. Leave
-OPENBLAS_CORETYPE and OPENBLAS_L2_SIZE unset, or numpy may run below its speed. Contenders take
-turns, so that a busy spell hits them all; each figure is a median over the rounds.
+CLBlast takes part if it is installed, and oneDNN if DNNPY_ONEDNN names libdnnl. Contenders take
+turns, so that a busy spell hits them all; each figure is a median over the rounds. PyTorch always
+gets bf16 activations, which its int4 kernel is made for.
 """
 
 import argparse
+import math
+import os
 import statistics
 import time
+from collections.abc import Iterable
+
+# They would hold numpy below its speed.
+os.environ.pop("OPENBLAS_CORETYPE", None)
+os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +25,8 @@ from cpu_peers import Contender, clblast, onednn
 
 import dnnpy as dnn
 
-GROUP = 128
+SMALL_LAYERS = [(576, 192), (576, 576), (576, 1536), (1536, 576), (576, 49152)]
+"""K and N in SmolLM2-135M."""
 TURN_SECONDS = 0.05
 # Long enough for the last contender's threads to stop spinning. OpenBLAS's spin the longest.
 REST_SECONDS = {"numpy": 0.2}
@@ -57,10 +65,10 @@ def race(
             times[name].append(one_turn(contender))
             time.sleep(REST_SECONDS.get(name, 0.02))
     own = times.pop("dnnpy")
-    cells = [f"{label:<26} dnnpy {statistics.median(own) * 1e3:7.2f} ms"]
+    cells = [f"{label:<26} dnnpy {statistics.median(own) * 1e3:7.3f} ms"]
     for name, theirs in times.items():
         ratio = statistics.median(peer / mine for peer, mine in zip(theirs, own, strict=True))
-        cells.append(f"{name} {statistics.median(theirs) * 1e3:7.2f} ms ({ratio:5.2f}x)")
+        cells.append(f"{name} {statistics.median(theirs) * 1e3:7.3f} ms ({ratio:5.2f}x)")
     print("   ".join(cells), flush=True)
 
 
@@ -87,19 +95,21 @@ def dense(stream: dnn.Stream, size: int, rounds: int) -> None:
     race(f"f32 {size}x{size}x{size}", src.astype(np.float64) @ weights, entrants, rounds)
 
 
-def int4(stream: dnn.Stream, k: int, n: int, rounds: int) -> None:
+def int4(
+    stream: dnn.Stream, rows: Iterable[int], k: int, n: int, src_type: str, rounds: int
+) -> None:
     """Activations and scales are bf16 numbers, so that every contender has the same inputs."""
-    rng = np.random.default_rng(0)
+    rng, group = np.random.default_rng(0), math.gcd(k, 128)
 
     def as_bf16(values: np.ndarray) -> np.ndarray:
         return values.astype(ml_dtypes.bfloat16).astype(np.float32)
 
-    codes, zero_points = rng.integers(0, 16, (k, n)), rng.integers(0, 16, (k // GROUP, n))
+    codes, zero_points = rng.integers(0, 16, (k, n)), rng.integers(0, 16, (k // group, n))
     scales = as_bf16(rng.uniform(0.005, 0.02, zero_points.shape))
-    weights = (codes - zero_points.repeat(GROUP, 0)) * scales.repeat(GROUP, 0)
+    weights = (codes - zero_points.repeat(group, 0)) * scales.repeat(group, 0)
     attr = dnn.Attr(
-        scales={"weights": dnn.Quant(mask=0b11, groups=(GROUP, 1), dtype="bf16")},
-        zero_points={"weights": dnn.Quant(mask=0b11, groups=(GROUP, 1), dtype="u4")},
+        scales={"weights": dnn.Quant(mask=0b11, groups=(group, 1), dtype="bf16")},
+        zero_points={"weights": dnn.Quant(mask=0b11, groups=(group, 1), dtype="u4")},
     )
     # PyTorch computes (code - 8) * scale + offset.
     torch_weights = torch._convert_weight_to_int4pack_for_cpu(
@@ -108,18 +118,20 @@ def int4(stream: dnn.Stream, k: int, n: int, rounds: int) -> None:
     torch_parameters = torch.tensor(np.stack([scales, (8 - zero_points) * scales], -1)).bfloat16()
 
     def torch_contender(src: np.ndarray) -> Contender:
-        rows = torch.tensor(src).bfloat16()
+        activations = torch.tensor(src).bfloat16()
 
         def run() -> torch.Tensor:
-            return torch._weight_int4pack_mm_for_cpu(rows, torch_weights, GROUP, torch_parameters)
+            return torch._weight_int4pack_mm_for_cpu(
+                activations, torch_weights, group, torch_parameters
+            )
 
         return Contender(run, lambda: run().float().numpy())
 
-    for m in range(1, 17):
+    for m in rows:
         src = as_bf16(rng.standard_normal((m, k)))
         pd = dnn.MatmulDesc(
             stream.engine,
-            src=dnn.MemoryDesc((m, k), "bf16"),
+            src=dnn.MemoryDesc((m, k), src_type),
             weights=dnn.MemoryDesc((k, n), "u4", "any"),
             dst=dnn.MemoryDesc((m, n), "f32"),
             attr=attr,
@@ -131,13 +143,17 @@ def int4(stream: dnn.Stream, k: int, n: int, rounds: int) -> None:
             "torch": torch_contender(src),
             "oneDNN": onednn(src, codes, (scales, zero_points)),
         }
-        race(f"u4 {m}x{k}x{n}", src @ weights, entrants, rounds)
+        race(f"{src_type}:u4 {m}x{k}x{n}", src @ weights, entrants, rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu", help="as for dnnpy.Engine")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", choices=("f32", "u4", "layers"), help="one part of the table")
+    parser.add_argument(
+        "--src", choices=("bf16", "f16", "f32"), default="bf16", help="dnnpy's activations for u4"
+    )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds={options.rounds} must be at least 1")
@@ -145,8 +161,13 @@ def main() -> None:
     device = stream.engine.device
     print(f"{device.name}, {device.max_compute_units} cores, {device.platform.name}")
     print("In brackets: the peer's time over dnnpy's.")
-    dense(stream, 1536, options.rounds)
-    int4(stream, 4096, 4096, options.rounds)
+    if options.only in (None, "f32"):
+        dense(stream, 1536, options.rounds)
+    if options.only in (None, "u4"):
+        int4(stream, range(1, 17), 4096, 4096, options.src, options.rounds)
+    if options.only in (None, "layers"):
+        for k, n in SMALL_LAYERS:
+            int4(stream, (1, 8, 32), k, n, options.src, options.rounds)
 
 
 if __name__ == "__main__":

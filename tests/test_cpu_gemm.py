@@ -65,10 +65,10 @@ def check_rows(pd, stream, rng, m):
         (STREAM, (1, 50, 2104), "f16:f16:f32", "ab", None),
         (STREAM, (4, 70, 160), "f32:s4:f32", "ab", quantized((24, 1), "f16", "s4")),
         (STREAM, (2, 96, 48), "bf16:f4_e2m1:f32", "any", quantized((32, 1), "e8m0", None)),
-        (BLOCKED, (203, 300, 421), "f32:f32:f32", "ab", None),
+        (BLOCKED, (395, 300, 421), "f32:f32:f32", "ab", None),
         (BLOCKED, (1, 523, 45), "f32:f32:f32", "ba", None),
         (BLOCKED, (40, 267, 70), "f16:bf16:bf16", "any", None),
-        (BLOCKED, (50, 603, 45), "bf16:u4:f32", "any", quantized((96, 1))),
+        (BLOCKED, (140, 603, 45), "f16:u4:f32", "any", quantized((96, 1))),
         (BLOCKED, (5, 8, 64), "f32:s4:f32", "any", quantized((), "f32", None, 0)),
         (BLOCKED, (8, 288, 37), "f32:s4:f32", "ba", quantized((64, 1), "f32", "f32")),
         (BLOCKED, (3, 67, 37), "f32:u4:f32", "ab", quantized((20, 3))),
@@ -96,7 +96,7 @@ def test_packed_nibbles_may_start_at_any_byte(stream, rng):
 
 def test_one_packed_copy_serves_every_m(stream, rng):
     pd = describe(stream, (RUNTIME, 200, 72), "f32:u4:f32", attr=quantized((64, 1)))
-    for m in (1, 2, 3, 4, 5, 6, 7, 15, 17, 32, 33, 200):
+    for m in (1, 2, 3, 4, 5, 6, 7, 15, 17, 32, 33, 128, 200):
         check_rows(pd, stream, rng, m)
     for m in (1, 500):
         fixed = describe(stream, (m, 200, 72), "f32:u4:f32", attr=quantized((64, 1)))

@@ -88,6 +88,13 @@ INLINE void request_panel(PARAMS, idx b, idx start, idx n, int part, int parts) 
     }
 }
 
+// The same for a strip's next block of src, of which each panel requests some rows.
+INLINE void request_src(PARAMS, Tile tile, int strip, idx start, int panel) {
+    ROLLED for (int m = panel; m < HEIGHT; m += CEIL_DIV(tile.columns, PANEL))
+        UNROLLED for (int i = 0; i < DEPTH; i += 512 / src_bits)
+            prefetch_to_level(address_of(src, src_offset(tile.b, tile.m + strip + m, start) + i), 2);
+}
+
 #if SHORT_PAIRS
 // Two neighbours along K share a 32-bit lane, which x86 multiplies and adds in one instruction.
 #define STEPS(depth) CEIL_DIV(depth, 2)
@@ -135,12 +142,8 @@ INLINE void multiply(SumsRow* sums, int vector, const SrcRow* src, Slice slice, 
         partial[m][v] = 0;
         prefetch_to_level(&sums[m].vectors[vector + v], 1);
     }
-#if INTEGER_TERMS  // Unrolled integer sums get reordered, and no longer fit the registers.
-#pragma unroll 1
-#else
-#pragma unroll 1
-#endif
-    for (int k = 0; k < STEPS(depth); k++)
+    // Unrolled, the steps get reordered, and no longer fit the registers.
+    ROLLED for (int k = 0; k < STEPS(depth); k++)
         EACH_REGISTER partial[m][v] += product(src[m].at[k], slice[k][v]);
     EACH_REGISTER sums[m].vectors[vector + v] += partial[m][v];
 }
@@ -169,6 +172,8 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
                         request_panel(ARGS, tile.b, next_k, next_n, v / WIDTH * strips + s,
                                       VECTORS / WIDTH * strips);
                     const int m = s * HEIGHT;
+                    if (src_has_runs && v == 0 && start + DEPTH < K)
+                        request_src(ARGS, tile, m, start + DEPTH, n / PANEL);
                     multiply(sums + m, n / LANES + v, src + m, panel[v / WIDTH], depth);
                 }
         }

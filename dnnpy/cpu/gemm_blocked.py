@@ -23,9 +23,9 @@ class GemmBlocked(CpuGemm):
         )
         blocking = Blocking(
             height=height,
-            max_rows=192,
+            max_rows=24 * lanes(facts),  # CPUs with AVX-512 have 1 MB of L2 or more.
             max_columns=384,
-            depth=256,
+            depth=2048 // lanes(facts),  # A slice of the panel fits L1.
             facts=facts,
         )
         return [blocking.launch(source, problem, "gemm_blocked")]

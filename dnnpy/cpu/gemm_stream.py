@@ -41,6 +41,8 @@ class GemmStream(CpuGemm):
         )
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
+        if has_nibble_words(problem, facts) and _multiplies_pairs(problem, facts):
+            return None
         limit = _most_rows(problem, facts)
         if problem.rows > limit:
             return f"M={problem.rows} is above {limit}, which repays decoding into the cache"
@@ -54,7 +56,7 @@ class GemmStream(CpuGemm):
         if has_nibble_words(problem, facts):
             # The zero point is taken off each piece's sum; short pieces keep that sum small.
             piece = piece or 256
-            source.define(ZEN4=facts.zen4, SRC_IS_BF16=_src_is_bf16(problem))
+            source.define(ZEN4=facts.zen4, BF16_PAIRS=_multiplies_pairs(problem, facts))
         else:
             stride = source.expression("row_stride", lambda p: p.weights.axes[-2].stride)
             source.define(ROW_STRIDE=stride)
@@ -77,15 +79,17 @@ class GemmStream(CpuGemm):
         return [blocking.launch(source, problem, "gemm_stream")]
 
 
-def _src_is_bf16(problem: GemmProblem) -> bool:
+def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
+    """Whether bf16 dot products serve, which are twice as fast as any f32 kernel."""
     is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
-    return is_plain and problem.src.dtype in _WITHIN_BF16
+    has_instruction = facts.zen4 and lanes(facts) == 16
+    return has_instruction and is_plain and problem.src.dtype in _WITHIN_BF16
 
 
 def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:
     """Each strip of rows decodes the weights again."""
     if has_nibble_words(problem, facts):
-        return 32
+        return 128 if facts.zen4 else 32
     if problem.weights.dtype in _SLOW_TO_DECODE:
         return _STRIPS[lanes(facts)][0]
     return 16 if problem.weights.axes[-1].blocks else 8

@@ -4,14 +4,14 @@
 // piece of K. `arranged` turns eight values of src into the steps' factors.
 //
 //   ZEN4         the CPU is AMD's Zen 4 or later
-//   SRC_IS_BF16  every dequantized value of src is a bf16 number
+//   BF16_PAIRS   it is, and every dequantized value of src is a bf16 number
 
 // Values round 0 cancel less.
 #define CENTRED_NIBBLES                                                              \
     (SIGN_NIBBLE ? (float16)(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1) \
                  : (float16)(-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7))
 
-#if HAS_AVX512 && ZEN4 && SRC_IS_BF16
+#if HAS_AVX512 && BF16_PAIRS
 // Nibbles j and j + 4 are looked up together, as a pair of bf16 numbers. One instruction adds both
 // exact products to an f32 sum, and takes no longer than a multiply-add.
 #define NIBBLE_STEPS 4
