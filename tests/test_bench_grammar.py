@@ -228,7 +228,7 @@ def test_capitals_and_listing_change_no_problem(driver):
         ("--match=(", "not a regular expression"),
         ("--sample=0", "not above 0"),
         ("--mode=Z", "not a mode"),
-        ("2x3", "has 1 fields, not 2 or 3"),
+        ("2x3", "not a --matmul problem such as 4x64:64x16"),
         ("2x-3:3x4", "integers joined by x"),
         ("--batch=absent", "No such file"),
         ("--batch=.", "Is a directory"),

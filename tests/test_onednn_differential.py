@@ -19,7 +19,7 @@ import onednn_binding
 import pytest
 from random_cases import Cases
 
-from dnnpy.bench import drivers, fill, library, reference, runner, script
+from dnnpy.bench import drivers, fill, layouts, library, reference, runner, script
 from dnnpy.bench.formats import stored
 from dnnpy.bench.problem import PRODUCTS, Skip
 
@@ -44,6 +44,10 @@ class Peer:
             self.pool = None
             raise
 
+    def close(self):
+        if self.pool:
+            self.pool.shutdown()
+
     def agrees(self, problem, data, mend=lambda problem, data, got: got):
         """Its outputs, if they lie within the reference's bounds."""
         try:
@@ -57,8 +61,7 @@ class Peer:
 def peer():
     peer = Peer()
     yield peer
-    if peer.pool:
-        peer.pool.shutdown()
+    peer.close()
 
 
 # Each cause takes itself out of a problem's inputs, or gives None if it is not there.
@@ -197,6 +200,12 @@ def likeness(ours, theirs):
     return "equal" if all(np.array_equal(*pair, equal_nan=True) for pair in pairs) else "in bounds"
 
 
+def random_problem(driver, seed):
+    (case,), _, _ = script.parse(Cases(seed, modest=True).of(driver)).select()
+    problem = drivers.problem_of(case)
+    return case, problem, fill.fill(problem, runner.generator(case, 0))
+
+
 def run_dnnpy(stream, problem, data):
     descriptor = library.describe(stream.engine, problem)
     return library.Arguments(stream, problem, descriptor).outputs_for(descriptor.create(), data)
@@ -208,10 +217,8 @@ def test_results_equal_onednn(driver, peer, stream):
     tally, faults = collections.Counter(), []
     declined, seeds = 0, itertools.count()
     while tally.total() < CASES * SHARES[driver] / sum(SHARES.values()):
-        case = next(script.parse(Cases(next(seeds), modest=True).of(driver)).select()[0])
         try:
-            problem = drivers.problem_of(case)
-            data = fill.fill(problem, runner.generator(case, 0))
+            case, problem, data = random_problem(driver, next(seeds))
             theirs = peer.agrees(problem, data)
         except (Skip, onednn_binding.Declined):
             declined += 1
@@ -227,3 +234,35 @@ def test_results_equal_onednn(driver, peer, stream):
             faults.append(f"dnnpy is wrong: {words}: {wrong}")
     print(f"\n{driver}: {dict(tally)}; {declined} invalid or declined by oneDNN")
     assert not faults, "\n".join(faults)
+
+
+def essence(problem):
+    """What a log line keeps: not the values of parameters, nor a select's condition."""
+
+    def placed(tensor):
+        tag = layouts.spell("abx", len(tensor.dims)) if tensor.tag == "any" else tensor.tag
+        return tensor.dims, tensor.dtype, layouts.offsets(attrs.evolve(tensor, tag=tag)).tolist()
+
+    ops = [(op.kind, op.alg, op.alpha, op.beta) for op in problem.post_ops]
+    tensors = {name: placed(t) for name, t in problem.tensors.items() if not name.endswith("_cond")}
+    return problem.kind, problem.alg, problem.alpha, problem.beta, ops, tensors
+
+
+@pytest.mark.parametrize("driver", SHARES)
+def test_onednns_log_names_the_problem_that_it_ran(driver, monkeypatch, capfd, tmp_path):
+    monkeypatch.setenv("ONEDNN_VERBOSE", "profile_exec")
+    peer, log, compared = Peer(), tmp_path / "log", 0
+    for seed in range(100):
+        try:
+            case, problem, data = random_problem(driver, seed)
+            capfd.readouterr()
+            peer.run(problem, data)
+        except (Skip, onednn_binding.Declined, BrokenProcessPool):
+            continue
+        if lines := [line for line in capfd.readouterr().out.splitlines() if ",exec," in line]:
+            log.write_text(lines[-1])
+            (replayed,), _, _ = script.parse([f"--batch={log}"]).select()
+            assert essence(drivers.problem_of(replayed)) == essence(problem), (case.words(), lines)
+            compared += 1
+    peer.close()
+    assert compared >= 30

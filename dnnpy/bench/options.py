@@ -133,6 +133,14 @@ _OWN = {
     },
 }
 DRIVERS = {driver: own | _ATTRIBUTES | FILTERS for driver, own in _OWN.items()}
+EXAMPLES = {
+    "matmul": "4x64:64x16",
+    "ip": "mb4ic64oc16",
+    "reorder": "2x16x8",
+    "concat": "2x16:2x8",
+    "binary": "2x16:1x16",
+    "eltwise": "2x16x8",
+}
 
 # These hold for the whole run, wherever they stand.
 RUN = {

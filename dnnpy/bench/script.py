@@ -195,7 +195,11 @@ class _Reader:
         shape = re.split("_?[nN]", text, maxsplit=1)[0]
         counts = {"matmul": (2, 3), "binary": (2, 3), "concat": ()}.get(self._driver, (1,))
         read = syntax.fc_shape if self._driver == "ip" else syntax.several(syntax.dims, *counts)
-        shapes = tuple(read(shape or text))
+        try:
+            shapes = tuple(read(shape or text))
+        except ValueError as error:
+            example = options.EXAMPLES[self._driver]
+            raise ValueError(f"not a --{self._driver} problem such as {example}: {error}") from None
         self.problems += 1
         self.unused.clear()
         if self._state["--match"][0].value.search(text):
