@@ -153,6 +153,11 @@ def test_skip_impl_takes_the_next_kernel_but_drops_no_case(capsys, engine):
     assert report.counts["passed"] == 1 and "run despite --skip-impl" in report.lines[-2]
 
 
+def test_the_kernel_named_is_the_one_that_was_built(capsys, monkeypatch):
+    monkeypatch.setattr(Primitive, "impl", "the next best")
+    assert "PASSED (the next best)" in bench(capsys, SMALL).lines[1]
+
+
 def test_timing_figures_follow_from_the_clock(capsys, monkeypatch):
     ticks = iter([10.0, 10.008])
     monkeypatch.setattr(runner, "perf_counter", lambda: next(ticks))

@@ -41,8 +41,8 @@ class Runner:
             problem = problem_of(case)
             self._check_fits(problem)
             descriptor, unfiltered = self._choose(problem, case)
-            impl = f"{descriptor.impl}: "
             primitive = descriptor.create()
+            impl = f"{primitive.impl}: "
             arguments = library.Arguments(self._stream, problem, descriptor)
             rng = generator(case, self._script["--seed"])
             timing = ""
@@ -56,7 +56,7 @@ class Runner:
                 bound(self._stream)
                 self._stream.wait()
                 timing = "" if self._mode == "r" else self._time(problem, bound, arguments.nbytes)
-            return Outcome("passed", descriptor.impl, timing, unfiltered)
+            return Outcome("passed", primitive.impl, timing, unfiltered)
         except Skip as skip:
             return Outcome("skipped", str(skip))
         except dnn.Unimplemented as error:
