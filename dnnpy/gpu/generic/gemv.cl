@@ -45,7 +45,9 @@ typedef union {
 typedef uint run_t;
 
 INLINE run_t pack(mat_t8 nibbles) { return as_uint(nibbles.even | nibbles.odd << (uchar)4); }
-#define word_at(b, i, j) (mat_ptr + mat_offset(b, i, j) / 2)
+// Halved axis by axis, the addresses of neighbouring lines are seen to differ by a constant.
+#define word_at(b, i, j) \
+    (mat_ptr + mat_offset(b, 0, 0) / 2 + mat_offset(0, 0, j) / 2 + mat_offset(0, i, 0) / 2)
 #define get_run(b, i, j) (*(global const uint*)word_at(b, i, j))
 
 // A nibble under the exponent that gives its lowest bit the value 1 is the float `base + nibble`.
