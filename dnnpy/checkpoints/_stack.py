@@ -37,15 +37,9 @@ def stack(layers: Sequence[Weights]) -> Weights:
     if len(layers) == 1:
         return first
     fields = [f for f in ("values", "scales", "zero_points") if getattr(first, f, None) is not None]
-    arrays = {field: _joined([getattr(layer, field) for layer in layers]) for field in fields}
+    arrays: dict[str, Any] = {f: _joined([getattr(layer, f) for layer in layers]) for f in fields}
     if biases := [layer.bias for layer in layers if layer.bias is not None]:
-        zeros = (np.zeros(len(layer.values), biases[0].dtype) for layer in layers)
-        arrays["bias"] = _joined(
-            [
-                z if layer.bias is None else layer.bias
-                for layer, z in zip(layers, zeros, strict=True)
-            ]
-        )
+        arrays["bias"] = _joined([_bias_or_zeros(layer, biases[0].dtype) for layer in layers])
     return attrs.evolve(first, **arrays)
 
 
@@ -58,6 +52,10 @@ def _storage(layer: FloatWeights | QuantizedWeights) -> dict[str, Any]:
         "their zero points": attr.zero_points.get("weights"),
         "input_order": layer.input_order,
     }
+
+
+def _bias_or_zeros(layer: FloatWeights | QuantizedWeights, dtype: Any) -> Array:
+    return np.zeros(len(layer.values), dtype) if layer.bias is None else layer.bias
 
 
 def _joined(arrays: list[Array]) -> Array:
