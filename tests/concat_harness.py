@@ -13,8 +13,8 @@ def sources(extents, dtype="f32", tag=None, dims=(2, None, 3, 4)):
 
 
 def as_gpu(engine):
-    """The same device with a GPU's kernels, and with the tiles that large problems get."""
-    return pretend(engine, attrs.evolve(engine._facts, kind="gpu", compute_units=0))
+    """The same device with a GPU's kernels."""
+    return pretend(engine, attrs.evolve(engine._facts, kind="gpu"))
 
 
 def write_with_junk_padding(memory, stream, values):

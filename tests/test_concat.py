@@ -55,7 +55,7 @@ def test_sources_that_start_inside_a_block(stream, rng, dtype, tag):
     engine = as_gpu(stream.engine)
     checked = check_every_concat_kernel(engine, stream, rng, srcs, 1, joined(srcs, tag))
     assert "features" in checked
-    has_subgroups = "cl_intel_subgroups_char" in engine.device.extensions
+    has_subgroups = {"cl_intel_subgroups_char", "cl_khr_fp16"} <= engine._facts.extensions
     assert ("blocked" in checked) == (has_subgroups and tag != "byxf")
 
 
@@ -94,6 +94,15 @@ def test_a_reorder_transposes_in_tiles(stream, rng, dims, dtype, tags):
         assert pd.impl == "generic:reorder:transpose"
         values = random_arguments(rng, pd.args)
         np.testing.assert_array_equal(execute(pd, stream, values)["dst"], values["src"])
+
+
+@pytest.mark.parametrize("tags", ["nhwc nChw16c", "nChw16c nhwc", "nChw32c nChw16c"])
+def test_a_change_of_blocks_stays_inside_a_plane_of_any_size(stream, rng, tags):
+    src_tag, dst_tag = tags.split()
+    srcs = sources([21, 40], "f16", src_tag, (2, None, 3, 7))
+    pd = dnn.ConcatDesc(as_gpu(stream.engine), srcs, 1, joined(srcs, dst_tag))
+    assert pd.impl == "generic:concat:features"
+    check_concat(pd, stream, rng)
 
 
 def test_padded_channels_along_a_spatial_axis_leave_no_nan(stream):

@@ -114,14 +114,6 @@ def feature_lines(problem: ConcatProblem) -> Lines:
     return _lines(problem, _merged(digits), cuts, ranges, along[0].extent, along[0].padded)
 
 
-class RowTile(NamedTuple):
-    """A work-item takes `rows` values of row index `digit`: neighbours, or evenly spread."""
-
-    digit: int = 0
-    rows: int = 1
-    is_spread: bool = False
-
-
 def line_sources(
     problem: ConcatProblem, facts: DeviceFacts, lines: Lines, run: Sequence[Slice]
 ) -> Iterator[PieceSource]:
@@ -145,41 +137,44 @@ def padded_end(source: PieceSource, lines: Lines) -> int:
     return lines.padded_length if source.end == lines.length else source.end
 
 
-def declare_items(source: PieceSource, lines: Lines, columns: int, tile: RowTile) -> int:
+def declare_items(
+    source: PieceSource, lines: Lines, columns: int, *, tile_rows: int = 1, band: int = 1
+) -> int:
     """Numbers the launch's work in dst's memory order, and returns how many items there are.
 
-    An item is a `column` of a `segment` (a block of dst, or the whole line) in a tile of rows.
+    An item is a `column` of a `segment` (a block of dst, or the whole line) in `tile_rows` rows.
+    With a `band`, the order moves along the line after that many rows, so that neighbouring items
+    are close both in a blocked tensor and in a whole one. The last band may reach past the rows.
     """
-    dst, rows = lines.dst, list(lines.rows)
+    dst = lines.dst
     segments = 1
     if dst.block:
         segments = ceil_div(padded_end(source, lines), dst.block) - source.start // dst.block
-    rows[tile.digit] = ceil_div(rows[tile.digit], tile.rows)
-    items = columns * segments * math.prod(rows)
+    bands = ceil_div(lines.rows[0], tile_rows * band)
+    items = columns * segments * bands * band * math.prod(lines.rows[1:])
     for name, value in (("COLUMNS", columns), ("SEGMENTS", segments), ("ITEMS", items)):
         source.launch_value(name, value)
-    sizes: list[tuple[str, int | str]] = [(f"row{d}", size) for d, size in enumerate(rows)]
+
+    inner: list[tuple[str, int | str]] = [("column", "COLUMNS")]
+    inner.insert(bool(dst.block), ("in_band", band))
+    outer: list[tuple[str, int | str]] = [("band", bands)]
+    outer += ((f"row{digit}", size) for digit, size in enumerate(lines.rows[1:], 1))
     inside_blocks = sum(stride < dst.block_stride for stride in dst.row_strides)
-    sizes.insert(inside_blocks, ("segment", "SEGMENTS"))
+    outer.insert(inside_blocks if band == 1 else 0, ("segment", "SEGMENTS"))
     source.code(
-        f"#define DECLARE_INDICES(item) {unravel('item', {'column': 'COLUMNS', **dict(sizes)})}"
+        f"#define DECLARE_INDICES(item) {unravel('item', dict(inner + outer))} "
+        f"const offset_t row0 = (band * {band} + in_band) * {tile_rows};"
     )
 
-    indices = [f"row{digit}" for digit in range(len(rows))]
-    step = rows[tile.digit] if tile.is_spread else 1
-    if not tile.is_spread:
-        indices[tile.digit] += f" * {tile.rows}"
-    dst_row = (
-        f"{index} * {stride}" for index, stride in zip(indices, dst.row_strides, strict=True)
-    )
-    src_row = (f"{index} * piece.stride{digit}" for digit, index in enumerate(indices))
+    dst_row = (f"row{digit} * {stride}" for digit, stride in enumerate(dst.row_strides))
+    src_row = (f"row{digit} * piece.stride{digit}" for digit in range(len(lines.rows)))
     source.define(
-        TILE_ROWS=tile.rows,
-        ROWS_LEFT=f"({lines.rows[tile.digit]} - {indices[tile.digit]})",
+        TILE_ROWS=tile_rows,
+        ROWS_LEFT=f"({lines.rows[0]} - row0)",
         DST_ROW=f"({' + '.join(dst_row)})",
         SRC_ROW=f"({' + '.join(src_row)})",
-        DST_ROW_STEP=f"((offset_t){step * dst.row_strides[tile.digit]})",
-        SRC_ROW_STEP=f"({step} * piece.stride{tile.digit})",
+        DST_ROW_STEP=f"((offset_t){dst.row_strides[0]})",
+        SRC_ROW_STEP="piece.stride0",
     )
     return items
 

@@ -127,18 +127,20 @@ class PieceSource(Source[ConcatProblem]):
                 )
             slot = f"slot_{low}"
             scale = f"{slot}_scales_load(0, 0, 0)" if is_scaled else "1"
-            members = [f"{slot}_buffer", f"{slot}_first", scale, starts[low], ends[low]]
+            members = [f"{slot}_buffer", f"first{low}", scale, starts[low], ends[low]]
             for field, value in pieces[low].fields.items():
                 members.append(self._number(f"{slot}_{field}", value, field in per_launch))
             assignments = (f"piece.{n} = {m};" for n, m in zip(names, members, strict=True))
             return " ".join(assignments) + "\n"
 
         names = ["buffer", "first", "scale", "start", "end", *pieces[0].fields]
+        # Read inside the branches, these would be chosen by address, from a copy on the stack.
+        firsts = ", ".join(f"first{slot} = slot_{slot}_first" for slot in range(len(pieces)))
         self.code(
             "typedef struct { global const uchar* buffer; long first; real scale; "
             f"offset_t {', '.join(names[3:])}; }} Piece;\n"
             "INLINE Piece piece_at(PARAMS, offset_t position) {\n"
-            f"Piece piece;\n{search(0, len(pieces))}return piece;\n}}"
+            f"const long {firsts};\nPiece piece;\n{search(0, len(pieces))}return piece;\n}}"
         )
 
 

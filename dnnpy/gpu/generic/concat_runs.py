@@ -2,14 +2,7 @@
 
 from ..._device_facts import DeviceFacts
 from ..._extents import ceil_div
-from ..concat_lines import (
-    RowTile,
-    declare_items,
-    feature_lines,
-    line_sources,
-    merged_lines,
-    padded_end,
-)
+from ..concat_lines import declare_items, feature_lines, line_sources, merged_lines, padded_end
 from ..concat_problem import ConcatProblem
 from ..kernel import Kernel, Launch, require
 
@@ -31,11 +24,11 @@ class ConcatCpuLines(Kernel[ConcatProblem]):
         for run in lines.runs:
             # The tile is the same for all launches, so that they share a program.
             columns = min(elements, lines.dst.block or lines.padded_length)
-            tile = RowTile(rows=elements // columns)
+            rows = elements // columns
             for source in line_sources(problem, facts, lines, run):
                 source.define(TILE_COLUMNS=columns)
                 length = lines.dst.block or padded_end(source, lines) - source.start
-                items = declare_items(source, lines, ceil_div(length, columns), tile)
+                items = declare_items(source, lines, ceil_div(length, columns), tile_rows=rows)
                 launches.append(source.fixed_launch("gpu/generic/concat_runs.cl", items, 1))
         return launches
 

@@ -1,4 +1,4 @@
-// Concat for GPUs: a work-item fills one aligned vector of dst, in each of TILE_ROWS rows.
+// Concat for GPUs: a work-item fills one aligned vector of dst.
 //
 // Wherever a source starts, every access is a whole aligned vector. The two that hold the wanted
 // elements are shifted into place in registers, and merged with those of the source before:
@@ -9,7 +9,6 @@
 //   WIDTH          elements in a vector: 4 to 16 bytes of the source, and of dst
 //   DST_ALIGNED    whether every row and block of dst starts on a vector
 //   WHOLE_VECTORS  whether the sources do too, so that nothing is shifted or merged
-// The rows of a tile lie a whole number of vectors apart, so one shift serves them all.
 
 #include "gpu/include/lines.h"
 
@@ -26,16 +25,16 @@ INLINE SrcVector load(const Piece piece, offset_t offset) {
     return vector;
 }
 
-// Lanes `shift` and up of `low`, and then those of `high`. Selects keep the words in registers.
+// Lanes `shift` and up of `low`, and then those of `high`. With `?:` they would leave the registers.
 INLINE SrcVector shifted(const SrcVector low, const SrcVector high, int shift) {
     const int bits = shift * piece_bits;
     uint words[2 * SRC_WORDS];
     UNROLLED(i, SRC_WORDS) words[i] = low.words[i], words[SRC_WORDS + i] = high.words[i];
 #if SRC_WORDS == 4
-    UNROLLED(i, 6) words[i] = bits & 64 ? words[i + 2] : words[i];
+    UNROLLED(i, 6) words[i] = select(words[i], words[i + 2], bits & 64);
 #endif
 #if SRC_WORDS >= 2
-    UNROLLED(i, SRC_WORDS + 1) words[i] = bits & 32 ? words[i + 1] : words[i];
+    UNROLLED(i, SRC_WORDS + 1) words[i] = select(words[i], words[i + 1], bits & 32);
 #endif
     SrcVector vector;
     UNROLLED(i, SRC_WORDS) vector.words[i] = upsample(words[i + 1], words[i]) >> (bits & 31);
@@ -64,17 +63,16 @@ kernel void concat_vectors(PARAMS) {
     const int phase = (DST_ALIGNED ? start : dst_first + start_offset) & (WIDTH - 1);
     const offset_t lane0 = start - phase + column * WIDTH;
     const offset_t from = max(lane0, start), to = min(lane0 + WIDTH, SEGMENT_END);
-    if (from >= to) return;
+    if (from >= to || ROWS_LEFT <= 0) return;
     global dst_t* const target = dst_ptr + (start_offset + (lane0 - start));
     const offset_t data_end = min(to, END);
 
-    DstVector tile[TILE_ROWS];
-    UNROLLED(row, TILE_ROWS) tile[row].whole = 0;
+    DstVector vector;
+    vector.whole = 0;
 #if WHOLE_VECTORS
     if (from < data_end) {
         const Piece piece = piece_at(ARGS, from);
-        UNROLLED(row, TILE_ROWS)
-            tile[row] = as_dst(ARGS, piece, load(piece, src_at(from) + row * SRC_ROW_STEP));
+        vector = as_dst(ARGS, piece, load(piece, src_at(from)));
     }
 #else
     bool leaves_source = false;
@@ -85,20 +83,13 @@ kernel void concat_vectors(PARAMS) {
         const offset_t first = src_at(position), last = src_at(end - 1);
         const int lane = position - lane0, src_lane = (piece.first + first) & (WIDTH - 1);
         const offset_t low = first - src_lane, high = last - ((piece.first + last) & (WIDTH - 1));
-        leaves_source = low < 0 || high + (TILE_ROWS - 1) * SRC_ROW_STEP + WIDTH > piece.span;
+        leaves_source = low < 0 || high + WIDTH > piece.span;
         if (leaves_source) break;
-        SrcVector lows[TILE_ROWS], highs[TILE_ROWS];
-        UNROLLED(row, TILE_ROWS) {
-            lows[row] = load(piece, low + row * SRC_ROW_STEP);
-            highs[row] = load(piece, high + row * SRC_ROW_STEP);
-        }
-        UNROLLED(row, TILE_ROWS) {
-            const SrcVector raw = shifted(lows[row], highs[row], (src_lane - lane) & (WIDTH - 1));
-            const DstVector fresh = as_dst(ARGS, piece, raw);
-            UNROLLED(i, DST_WORDS) {
-                const uint mask = mask_from(lane, i);
-                tile[row].words[i] = (fresh.words[i] & mask) | (tile[row].words[i] & ~mask);
-            }
+        const int shift = (src_lane - lane) & (WIDTH - 1);
+        const DstVector fresh = as_dst(ARGS, piece, shifted(load(piece, low), load(piece, high), shift));
+        UNROLLED(i, DST_WORDS) {
+            const uint mask = mask_from(lane, i);
+            vector.words[i] = (fresh.words[i] & mask) | (vector.words[i] & ~mask);
         }
         position = end;
     }
@@ -107,12 +98,8 @@ kernel void concat_vectors(PARAMS) {
 #pragma unroll 1
         for (offset_t position = from; position < to; position++) {
             const Piece piece = piece_at(ARGS, position);
-#pragma unroll 1
-            for (int row = 0; row < TILE_ROWS; row++)
-                target[position - lane0 + row * DST_ROW_STEP] =
-                    position >= END
-                        ? 0
-                        : converted(piece, piece_get(piece, src_at(position) + row * SRC_ROW_STEP));
+            target[position - lane0] =
+                position >= END ? 0 : converted(piece, piece_get(piece, src_at(position)));
         }
         return;
     }
@@ -120,12 +107,10 @@ kernel void concat_vectors(PARAMS) {
 
     if (PADDED_END > END && to > END) {
         const int lanes = max(END - lane0, (offset_t)0);
-        UNROLLED(row, TILE_ROWS) UNROLLED(i, DST_WORDS) tile[row].words[i] &= ~mask_from(lanes, i);
+        UNROLLED(i, DST_WORDS) vector.words[i] &= ~mask_from(lanes, i);
     }
-    if (WHOLE_VECTORS || to - from == WIDTH) {
-        UNROLLED(row, TILE_ROWS) *(global dst_access*)(target + row * DST_ROW_STEP) = tile[row].whole;
-    } else {
-        UNROLLED(i, WIDTH) if (lane0 + i >= from && lane0 + i < to)
-            UNROLLED(row, TILE_ROWS) target[i + row * DST_ROW_STEP] = tile[row].lanes[i];
-    }
+    if (WHOLE_VECTORS || to - from == WIDTH)
+        *(global dst_access*)target = vector.whole;
+    else
+        UNROLLED(i, WIDTH) if (lane0 + i >= from && lane0 + i < to) target[i] = vector.lanes[i];
 }

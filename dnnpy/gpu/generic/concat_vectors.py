@@ -8,7 +8,6 @@ from ..._memory import VECTOR_BITS
 from ..concat_lines import (
     Layout,
     Lines,
-    RowTile,
     Slice,
     declare_items,
     feature_lines,
@@ -22,11 +21,9 @@ from ..kernel import Kernel, Launch, require
 from ..view import View
 
 _WORD_BITS = 32
-_GROUP = 128
-_TILE_ROWS = {True: 2, False: 4}
-"""By whether all vectors are whole. Shifting has more set-up to share between rows."""
-_ITEMS_PER_UNIT = 2048
-"""A small problem gets smaller tiles, to keep about this many work-items for a compute unit."""
+_GROUP = 256
+_BAND = 8
+"""The rows that neighbouring work-items take where dst and a source are cut into unlike blocks."""
 
 
 class ConcatLines(Kernel[ConcatProblem]):
@@ -72,7 +69,7 @@ class ConcatLines(Kernel[ConcatProblem]):
         width = self._width(problem, lines, run)
         dst_aligned = _is_aligned(problem.dst, lines.dst, width)
         is_whole = dst_aligned and all(_is_whole(problem, lines, part, width) for part in run)
-        tile = _row_tile(lines, run, width, _TILE_ROWS[is_whole], facts)
+        band = 1 if run[0].layout.block == lines.dst.block else min(_BAND, lines.rows[0])
         group = min(_GROUP, facts.max_work_group)
         for source in line_sources(problem, facts, lines, run):
             source.define(
@@ -82,7 +79,8 @@ class ConcatLines(Kernel[ConcatProblem]):
                 src_access=_words(width * problem.views[run[0].name].dtype.bits),
                 dst_access=_words(width * problem.dst.dtype.bits),
             )
-            items = declare_items(source, lines, _columns(source, lines, width, dst_aligned), tile)
+            columns = _columns(source, lines, width, dst_aligned)
+            items = declare_items(source, lines, columns, band=band)
             yield source.fixed_launch("gpu/generic/concat_vectors.cl", items, group)
 
 
@@ -121,24 +119,6 @@ def _columns(source: PieceSource, lines: Lines, width: int, dst_aligned: bool) -
     if dst_aligned:
         return round_up(end, width) // width - start // width
     return ceil_div(end - start + width - 1, width)
-
-
-def _row_tile(
-    lines: Lines, run: Sequence[Slice], width: int, count: int, facts: DeviceFacts
-) -> RowTile:
-    """Up to `count` rows that are aligned alike, in every tensor."""
-    vectors = (run[-1].end - run[0].start) // width
-    for size in lines.rows:
-        vectors *= size
-    layouts = {lines.dst, *(part.layout for part in run)}
-    while count > 1:
-        if vectors // count >= facts.compute_units * _ITEMS_PER_UNIT:
-            for digit, size in reversed(list(enumerate(lines.rows))):
-                steps = (size // count * layout.row_strides[digit] for layout in layouts)
-                if size % count == 0 and all(step % width == 0 for step in steps):
-                    return RowTile(digit, count, is_spread=True)
-        count //= 2
-    return RowTile()
 
 
 def _words(bits: int) -> str:

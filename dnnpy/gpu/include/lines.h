@@ -5,6 +5,7 @@
 //   DECLARE_INDICES(item)       declares `column`, `segment` and the row indices
 //   DST_ROW, SRC_ROW            the offset of the item's first row, in dst and in `piece`
 //   TILE_ROWS, *_ROW_STEP       how many rows an item has, and how far apart they lie
+//   ROWS_LEFT                   how many exist from its first on; none, at the end of a band
 
 #include "gpu/include/pieces.h"
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..._device_facts import DeviceFacts
 from ..._memory import VECTOR_BITS
-from ..concat_lines import Lines, RowTile, Slice, declare_items, feature_lines, line_sources
+from ..concat_lines import Lines, Slice, declare_items, feature_lines, line_sources
 from ..concat_problem import ConcatProblem
 from ..kernel import Kernel, Launch, require
 from .subgroups import LANES, require_subgroups
@@ -51,7 +51,7 @@ class ConcatBlocked(Kernel[ConcatProblem]):
             for source in line_sources(problem, facts, lines, run):
                 source.define(ALIGNED=is_aligned, COUNT=count, src_word=_WORDS[bits["src"]])
                 source.define(**{f"{side}_block": _WORDS[n] + count for side, n in bits.items()})
-                items = declare_items(source, lines, 1, RowTile(rows=positions))
+                items = declare_items(source, lines, 1, tile_rows=positions)
                 group = min(_SUBGROUPS * LANES, facts.max_work_group)
                 launches.append(
                     source.fixed_launch("gpu/intel/concat_blocked.cl", items * LANES, group)
