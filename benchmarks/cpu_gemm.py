@@ -96,7 +96,7 @@ def dense(stream: dnn.Stream, size: int, rounds: int) -> None:
 
 
 def int4(
-    stream: dnn.Stream, rows: Iterable[int], k: int, n: int, src_type: str, rounds: int
+    stream: dnn.Stream, rows: Iterable[int], k: int, n: int, options: argparse.Namespace
 ) -> None:
     """Activations and scales are bf16 numbers, so that every contender has the same inputs."""
     rng, group = np.random.default_rng(0), math.gcd(k, 128)
@@ -110,6 +110,7 @@ def int4(
     attr = dnn.Attr(
         scales={"weights": dnn.Quant(mask=0b11, groups=(group, 1), dtype="bf16")},
         zero_points={"weights": dnn.Quant(mask=0b11, groups=(group, 1), dtype="u4")},
+        fpmath=options.fpmath,
     )
     # PyTorch computes (code - 8) * scale + offset.
     torch_weights = torch._convert_weight_to_int4pack_for_cpu(
@@ -131,7 +132,7 @@ def int4(
         src = as_bf16(rng.standard_normal((m, k)))
         pd = dnn.MatmulDesc(
             stream.engine,
-            src=dnn.MemoryDesc((m, k), src_type),
+            src=dnn.MemoryDesc((m, k), options.src),
             weights=dnn.MemoryDesc((k, n), "u4", "any"),
             dst=dnn.MemoryDesc((m, n), "f32"),
             attr=attr,
@@ -143,7 +144,7 @@ def int4(
             "torch": torch_contender(src),
             "oneDNN": onednn(src, codes, (scales, zero_points)),
         }
-        race(f"{src_type}:u4 {m}x{k}x{n}", src @ weights, entrants, rounds)
+        race(f"{options.src}:u4 {m}x{k}x{n}", src @ weights, entrants, options.rounds)
 
 
 def main() -> None:
@@ -154,6 +155,7 @@ def main() -> None:
     parser.add_argument(
         "--src", choices=("bf16", "f16", "f32"), default="bf16", help="dnnpy's activations for u4"
     )
+    parser.add_argument("--fpmath", choices=("strict", "bf16"), default="strict", help="for u4")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds={options.rounds} must be at least 1")
@@ -164,10 +166,10 @@ def main() -> None:
     if options.only in (None, "f32"):
         dense(stream, 1536, options.rounds)
     if options.only in (None, "u4"):
-        int4(stream, range(1, 17), 4096, 4096, options.src, options.rounds)
+        int4(stream, range(1, 17), 4096, 4096, options)
     if options.only in (None, "layers"):
         for k, n in SMALL_LAYERS:
-            int4(stream, (1, 8, 32), k, n, options.src, options.rounds)
+            int4(stream, (1, 8, 32), k, n, options)
 
 
 if __name__ == "__main__":

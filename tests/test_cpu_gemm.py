@@ -1,5 +1,8 @@
 """The CPU gemm kernels against float64 numpy, at the edges of their tiles, blocks and groups."""
 
+import math
+from types import SimpleNamespace
+
 import attrs
 import numpy as np
 import pyopencl as cl
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
 from dnnpy import MemoryDesc as Desc
+from dnnpy.cpu.tiles import Blocking
 from dnnpy.post_ops import Binary, Eltwise, Sum
 
 STREAM, BLOCKED = "cpu:gemm:stream", "cpu:gemm:blocked"
@@ -208,10 +212,32 @@ def test_a_caller_that_flushes_subnormals_changes_nothing(stream, rng):
         torch.set_flush_denormal(False)
 
 
+@pytest.mark.parametrize("fpmath", ["tf32", "bf16"])
+def test_activations_are_rounded_only_as_fpmath_allows(stream, rng, fpmath):
+    pd = describe(stream, (3, 100, 40), "f32:u4:f32", attr=quantized(fpmath=fpmath))
+    values = random_arguments(rng, pd.args)
+    src = values["src"]
+    if fpmath == "bf16" and stream.engine._facts.zen4:
+        src = src.astype(dnn.DType.bf16.numpy).astype(np.float64)
+    expected = src @ dequantized(values, pd.attr, "weights")
+    np.testing.assert_allclose(execute(pd, stream, values)["dst"], expected, rtol=0, atol=2e-5)
+
+
 def test_scaled_bf16_activations_keep_their_digits(stream, rng):
     attr = Attr(scales={"src": Quant(mask=0b11, groups=(1, 32))})
     pd = describe(stream, (2, 64, 64), "bf16:s4:f32", attr=attr, impl=STREAM)
     check_matmul(pd, stream, rng)
+
+
+@given(*[st.integers(1, most) for most in (5000, 200_000, 40, 256)], st.sampled_from([8, 16]))
+def test_tiles_fit_their_arrays_and_occupy_the_cores(m, n, batch, cores, width):
+    facts = SimpleNamespace(compute_units=cores, vector_width=width)
+    blocking = Blocking(height=6, max_rows=192, max_columns=384, depth=256, facts=facts)
+    rows, columns = blocking.tile(SimpleNamespace(m=m, n=n, k=2**16, batch=batch))
+    assert rows in range(6, 193, 6)
+    assert columns in range(4 * width, 385, 4 * width)
+    tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
+    assert tiles >= min(cores, batch * math.ceil(n / (4 * width))) / 2
 
 
 def test_results_repeat_bit_for_bit(stream, rng):

@@ -83,7 +83,8 @@ def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
     """Whether bf16 dot products serve, which are twice as fast as any f32 kernel."""
     is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
     has_instruction = facts.zen4 and lanes(facts) == 16
-    return has_instruction and is_plain and problem.src.dtype in _WITHIN_BF16
+    may_round = problem.src.dtype == DType.f32 and problem.fpmath in ("bf16", "any")
+    return has_instruction and is_plain and (may_round or problem.src.dtype in _WITHIN_BF16)
 
 
 def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:

@@ -4,7 +4,7 @@
 // piece of K. `arranged` turns eight values of src into the steps' factors.
 //
 //   ZEN4         the CPU is AMD's Zen 4 or later
-//   BF16_PAIRS   it is, and every dequantized value of src is a bf16 number
+//   BF16_PAIRS   it is, and src's values are bf16 numbers, or fpmath lets them be rounded to such
 
 // Values round 0 cancel less.
 #define CENTRED_NIBBLES                                                              \
@@ -117,7 +117,8 @@ INLINE void prepare_for_nibbles(SrcRow* row, float* totals, idx start, idx stop)
     ROLLED for (idx k = start; k < stop;) {
         float8 total = 0;
         ROLLED for (const idx end = piece_end(k, stop); k < end; k += 8) {
-            const float8 x = row->eights[(k - start) >> 3];
+            float8 x = row->eights[(k - start) >> 3];
+            if (NIBBLE_STEPS == 4 && src_type == TYPE_f32) x = decode8_bf16(encode8_bf16(x));
             total += x;
             ((Steps*)row)[(k - start) >> 3] = arranged(x);
         }

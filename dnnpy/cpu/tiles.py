@@ -1,5 +1,6 @@
 """What the CPU gemms share: the packed layouts, the problems they take, and tile.h's constants."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -16,13 +17,17 @@ from ..gpu.problem import GemmProblem
 from ..gpu.source import Source
 from ..gpu.view import View
 
+Tile = tuple[int, int]
+"""Rows and columns."""
+
 _NIBBLE_TYPES = (DType.u4, DType.s4)
 _NATIVE_PLATFORMS = ("Intel", "Portable Computing Language")
-_TILES_PER_CORE = 8
-"""From here on, an unequal share of tiles costs little."""
 _FEWEST_PRODUCTS = 2**16
-_FEWEST_ROWS = 16
-"""Smaller tiles cost more to start than another core gains."""
+"""Less work costs more to start than another core gains."""
+_PACKING_ROWS, _PACKING_COLUMNS = 16, 32
+"""A tile reads its weights in the time of so many more rows, and its src in so many columns'."""
+_LATENESS = 0.25
+"""The share of a tile by which the last core is expected to trail the others."""
 
 
 class CpuGemm(Kernel[GemmProblem]):
@@ -107,21 +112,11 @@ class Blocking:
     depth: int
     facts: DeviceFacts
 
-    def tile(self, problem: GemmProblem) -> tuple[int, int]:
-        """Equal tiles, made smaller until each core gets the same number, and at least two."""
-        m, n, batch, cores = problem.m, problem.n, problem.batch, self.facts.compute_units
-        panel = panel_columns(self.facts)
-        down, across = ceil_div(m, self.max_rows), ceil_div(n, self.max_columns)
-        most = min(_TILES_PER_CORE * cores, batch * m * n * problem.k // _FEWEST_PRODUCTS)
-        while (count := batch * down * across) < most and (count % cores or count < 2 * cores):
-            can_split_rows = m > _FEWEST_ROWS * down
-            if n > panel * across and (n * down >= m * across or not can_split_rows):
-                across += 1
-            elif can_split_rows:
-                down += 1
-            else:
-                break
-        return round_up(ceil_div(m, down), self.height), round_up(ceil_div(n, across), panel)
+    def tile(self, problem: GemmProblem) -> Tile:
+        m, n, batch = problem.m, problem.n, problem.batch
+        cores = min(self.facts.compute_units, ceil_div(batch * m * n * problem.k, _FEWEST_PRODUCTS))
+        step = self.height, panel_columns(self.facts)
+        return _fastest_tile(batch, m, n, cores, step, (self.max_rows, self.max_columns))
 
     def grid(self, problem: GemmProblem) -> Grid:
         rows, columns = self.tile(problem)
@@ -145,3 +140,25 @@ class Blocking:
             if name.startswith(("src", "weights")):
                 source.define(**{f"{name}_has_runs": has_runs(view, -1, self.facts)})
         return source.launch(f"cpu/{entry}.cl", entry, self.grid)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fastest_tile(batch: int, m: int, n: int, cores: int, step: Tile, largest: Tile) -> Tile:
+    """The tile with which the cores, taking one each in a wave, should finish first."""
+    fewest_down, fewest_across = ceil_div(m, largest[0]), ceil_div(n, largest[1])
+    most_down = max(fewest_down, min(ceil_div(m, _PACKING_ROWS), fewest_down + cores - 1))
+
+    def waves(down: int, across: int) -> int:
+        return ceil_div(batch * down * across, cores)
+
+    def equal_parts(down: int, spare_waves: int) -> Tile:
+        across = (waves(down, fewest_across) + spare_waves) * cores // (batch * down)
+        return round_up(ceil_div(m, down), step[0]), round_up(ceil_div(n, across), step[1])
+
+    def time(tile: Tile) -> float:
+        rows, columns = tile
+        turns = waves(ceil_div(m, rows), ceil_div(n, columns)) + _LATENESS * (cores > 1)
+        return turns * (rows + _PACKING_ROWS) * (columns + _PACKING_COLUMNS)
+
+    downs = range(fewest_down, most_down + 1)
+    return min((equal_parts(down, spare) for down in downs for spare in (0, 1)), key=time)
