@@ -37,13 +37,13 @@ class Tile(NamedTuple):
 
 TILES = {
     Tile(128, 128, 16, 16): 1.0,
-    Tile(64, 128, 16, 8): 0.95,
-    Tile(64, 64, 16, 4): 0.8,
-    Tile(32, 64, 16, 4): 0.55,
-    Tile(16, 64, 16, 2): 0.35,
+    Tile(64, 128, 16, 8): 0.92,
+    Tile(64, 64, 16, 4): 0.85,
+    Tile(32, 64, 16, 4): 0.75,
+    Tile(16, 64, 16, 2): 0.55,
     Tile(16, 16, 8, 1): 0.15,
 }
-"""Each with its speed on a full GPU, relative to the others."""
+"""Each with its rough speed on a full H100, relative to the others. The last is an estimate."""
 
 
 class GemmTiled(TunableGemm[Tile]):

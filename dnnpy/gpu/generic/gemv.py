@@ -18,6 +18,7 @@ from .gemm_sums import RUN, GemmSource, Split, power_of_two_above, typical, typi
 MOST_ROWS = 8
 _MOST_THREADS = 256
 _LONGEST_SPAN = 2**20
+_SHORT_K = 2048
 
 
 @attrs.frozen(kw_only=True)
@@ -165,24 +166,34 @@ def _gemv_shape(problem: GemmProblem, facts: DeviceFacts) -> Shape:
         most_rows //= 2 if along_k else 4
     rows = min(power_of_two_above(all_rows), most_rows)
     sheets = typical_batch(problem) * ceil_div(all_rows, rows)
+    # One vector and whole loads leave registers for more of the matrix at a time.
+    is_lean = (
+        rows == 1
+        and gemm_sums.oriented(problem, mat, along_k).is_aligned(-1, RUN)
+        and not gemm_sums.is_intel_gpu(facts)
+    )
     if along_k:
         span = _span(problem, max(RUN, VECTOR_BITS // bits))
         runs = max(1, math.gcd(span, VECTOR_BITS // bits) // RUN)
-        columns = min(4, power_of_two_above(all_columns))
-        k_lanes = min(32, power_of_two_above(ceil_div(k, span)))
+        columns = min(max(2, 32 // bits) if is_lean else 4, power_of_two_above(all_columns))
+        k_lanes = min(128 if is_lean else 32, power_of_two_above(ceil_div(k, span)))
         column_lanes = min(128 // k_lanes, power_of_two_above(ceil_div(all_columns, columns)))
-        near_lanes = min(8, k_lanes)
+        near_lanes = min(32 if is_lean else 8, k_lanes)
+        groups_per_unit = 2
     else:
         span = _span(problem, 32 if bits <= 8 else RUN)
-        runs = 2 if span % 16 == 0 and bits <= 8 else 1
+        runs = max(1, math.gcd(span, 32 if is_lean and bits < 8 else 16) // RUN)
         columns, near_lanes = RUN, 1
-        column_lanes = min(max(8, 128 // bits), power_of_two_above(ceil_div(all_columns, RUN)))
+        column_lanes = min(8, power_of_two_above(ceil_div(all_columns, RUN)))
+        # Narrow tiles fill the device with no second launch, but read short pieces of each row.
         while (
-            column_lanes * min(bits, 32) > 32
+            k <= _SHORT_K
+            and column_lanes * min(bits, 32) > 32
             and sheets * ceil_div(all_columns, column_lanes * RUN) < facts.compute_units
         ):
             column_lanes //= 2
         k_lanes = min(_MOST_THREADS // column_lanes, power_of_two_above(ceil_div(k, span)))
+        groups_per_unit = 8 if bits < 8 else 4
     return Shape(
         swapped=swapped,
         along_k=along_k,
@@ -193,7 +204,7 @@ def _gemv_shape(problem: GemmProblem, facts: DeviceFacts) -> Shape:
         column_lanes=column_lanes,
         k_lanes=k_lanes,
         near_lanes=near_lanes,
-        groups_wanted=facts.compute_units * (8 if bits < 8 else 2),
+        groups_wanted=facts.compute_units * groups_per_unit,
     )
 
 
