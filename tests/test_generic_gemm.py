@@ -98,6 +98,7 @@ def test_types_and_layouts(gpu, rng, impl, shape, types, tags):
     ("impl", "shape", "weights", "tag", "attr"),
     [
         (GEMV, (1, 2304, 24), "u4", "any", grouped(128)),
+        (GEMV, (1, 4200, 72), "u4", "ab", grouped(128)),
         (GEMV, (2, 2304, 24), "s4", "ab", grouped(128, zero_points="s8")),
         (GEMV, (1, 200, 13), "s4", "ba", grouped(32, zero_points="f16")),
         (GEMV, (1, 203, 16), "u4", "ab", grouped(20, "e8m0", None)),
