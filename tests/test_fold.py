@@ -15,13 +15,14 @@ from random_matmuls import ALL_LAYOUTS, PLAIN, random_matmul, random_reorder
 import dnnpy as dnn
 from dnnpy import MemoryDesc as Desc
 from dnnpy import Quant
+from dnnpy._axes import LayoutError
 from dnnpy._frozen_map import FrozenMap
 from dnnpy.gpu.generic.gemm_ref import GemmRef
 from dnnpy.gpu.problem import ReorderProblem
 from dnnpy.gpu.view import View
 from dnnpy.post_ops import Binary, Prelu, Select, Sum
 from dnnpy.primitives import gemm
-from dnnpy.primitives.fold import apply_fold, choose_fold
+from dnnpy.primitives.fold import apply_fold, choose_fold, merge_view
 from dnnpy.primitives.matmul import matmul_views
 from dnnpy.primitives.side_views import side_views
 
@@ -231,6 +232,21 @@ def test_folded_and_unfolded_problems_read_the_same_offsets(random, is_gemm):
         )
         if view.written:  # Its padding has to be zeroed.
             assert folded.views[name].desc._span == view.desc._span
+
+
+@pytest.mark.parametrize("mask", range(4))
+def test_every_small_grouping_merges_exactly_when_one_group_size_reads_the_same(mask):
+    for outer, inner, *groups in itertools.product(range(1, 5), repeat=4):
+        if any(size > 1 and not mask >> axis & 1 for axis, size in enumerate(groups)):
+            continue
+        desc = Quant(mask, groups, "f32")._desc("scales", (outer, inner))
+        view = View.of("scales", desc, (outer, inner), tuple(groups), is_parameter=True)
+        line, index = reads(view).ravel(), np.arange(outer * inner)
+        if any((index // size == line).all() for size in index + 1):
+            np.testing.assert_array_equal(reads(merge_view(view, 0)), line)
+        else:
+            with pytest.raises(LayoutError):
+                merge_view(view, 0)
 
 
 def can_be_one_axis(problem, first, last):

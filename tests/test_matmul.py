@@ -2,7 +2,7 @@
 
 import pytest
 from harness import BINARY, ELTWISE, check_every_matmul_kernel, check_matmul
-from matmul_harness import check_main_kernels
+from matmul_harness import check_main_kernels, main_kernels
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
@@ -59,6 +59,17 @@ def test_strides_offsets_and_misaligned_buffers(stream, rng):
         Desc((6, 32), "f16", strides=(40, 1)),
     )
     check_matmul(pd, stream, rng, misalign=1)
+
+
+def test_a_descriptors_own_misaligned_offset_is_known_before_the_call(stream, rng):
+    """So `.impls` lists no kernel that would refuse the call, and the call compiles nothing."""
+    weights = Desc((32, 48), "u4").submemory((32, 40), (0, 3))
+    descs = problem(5, 32, 40, "u8:u4:f32") | {"weights": weights}
+    for pd in main_kernels(stream.engine, descs):
+        pd.create()
+        built = stream.engine.programs_built
+        check_matmul(pd, stream, rng)
+        assert stream.engine.programs_built == built
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class View:
             written,
             is_parameter,
             takes_number and not written and all(extent == 1 for extent in desc.dims),
-            _dense_strides_are_aligned(desc),
+            desc.offset0 * desc.dtype.bits % VECTOR_BITS == 0 and _dense_strides_are_aligned(desc),
         )
 
     @property
