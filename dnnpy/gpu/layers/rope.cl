@@ -28,9 +28,9 @@ INLINE void process_chunk(PARAMS, idx b, idx m, idx task) {
             for (; n < N; n++) store_result(src_value(b, m, n), b, m, n);
         return;
     }
-    READ_ANGLES(8, task);
     const idx left = INTERLEAVED ? 2 * task : task, right = left + (INTERLEAVED ? 8 : PAIRS);
     const real8 l = src_value8(b, m, left), r = src_value8(b, m, right);
+    READ_ANGLES(8, task);  // After src, whose loads from memory then overlap the tables'.
     const real8 x = INTERLEAVED ? (real8)(l.even, r.even) : l;
     const real8 y = INTERLEAVED ? (real8)(l.odd, r.odd) : r;
     const real8 u = x * c - y * s, v = y * c + x * s;
