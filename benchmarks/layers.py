@@ -1,4 +1,4 @@
-"""The bandwidth of the small primitives, beside the driver's copy, on a GPU.
+"""The bandwidth of the small primitives, beside the driver's copy, in f32, f16 and bf16.
 
 python benchmarks/layers.py [--dtypes f32 f16 bf16] [--tokens 16384]
 """
@@ -7,7 +7,7 @@ import argparse
 
 import numpy as np
 import pyopencl as cl
-from _timing import time_device_copy, time_opencl
+from _timing import time_host_paced, time_opencl
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc
@@ -38,23 +38,35 @@ def random_memory(stream, desc):
     return memory
 
 
+def microseconds(stream, call):
+    """On a CPU the kernels keep the host from reading its clock, so it times the whole queue."""
+    if stream.engine.device.type & cl.device_type.GPU:
+        return time_opencl(stream, [call])
+    return np.median([time_host_paced(stream, [call], 3) for _ in range(5)])
+
+
+def copy_call(stream, desc):
+    to, source = (random_memory(stream, desc).buffer for _ in range(2))
+    return lambda stream: cl.enqueue_copy(stream.queue, to, source)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dtypes", nargs="+", default=["f32", "f16", "bf16"])
     parser.add_argument("--tokens", type=int, default=16384)
     options = parser.parse_args()
-    stream = dnn.Stream(dnn.Engine("gpu"))
+    stream = dnn.Stream(dnn.Engine())
     print(stream.engine.device.name)
     for dtype in options.dtypes:
-        nbytes = MemoryDesc((options.tokens, WIDTH), dtype).nbytes
-        copy = 2 * nbytes / time_device_copy(stream, nbytes) / 1000
+        whole = MemoryDesc((options.tokens, WIDTH), dtype)
+        copy = 2 * whole.nbytes / microseconds(stream, copy_call(stream, whole)) / 1000
         print(f"{dtype:5}{'copy':16}{copy:8.1f} GB/s")
         for name, (pd, tensors) in cases(stream.engine, dtype, options.tokens).items():
             args = {
                 argument: 0 if argument == "position" else random_memory(stream, desc)
                 for argument, desc in pd.args.items()
             }
-            speed = tensors * nbytes / time_opencl(stream, [pd.create().bind(**args)]) / 1000
+            speed = tensors * whole.nbytes / microseconds(stream, pd.create().bind(**args)) / 1000
             print(
                 f"{dtype:5}{name:16}{speed:8.1f} GB/s {speed / copy:5.2f}x  {pd.impl}", flush=True
             )
