@@ -39,6 +39,7 @@ def test_tiled(gpu_stream, rng, name, impl):
     [
         ("mma_decode", quantized(3, 4200, 100)),
         ("mma_decode", quantized(11, 4200, 100, "bf16")),
+        ("mma_decode", quantized(13, 4232, 100, weights="u8", group=32)),
         ("mma", quantized(150, 2200, 300)),
         ("mma", dense(150, 2200, 296)),
         ("wgmma", quantized(270, 2200, 300)),

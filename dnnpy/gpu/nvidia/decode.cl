@@ -1,5 +1,4 @@
-// A gemm for few tokens, bound by reading the weights once. Nothing passes through shared memory
-// but the final sums.
+// A gemm for few tokens, bound by reading the weights once. The weights go straight to registers.
 //
 //              STRIPS x 32 columns            A work-group owns STRIPS strips and 8 x OCTETS tokens.
 //            +---------------------+          Its WARPS warps take turns along K, a step of UNITS
@@ -8,6 +7,9 @@
 //    ...     |                     |
 //    warp 0  |                     |          PIECE units share a scale and a zero point. Their sum
 //            +---------------------+          is taken in f32 over exact integers, and scaled after.
+//
+// A lane's tokens lie in half lines of the cache, and loading 16 of them so takes longer than loading
+// the weights. With COPIES_TOKENS each warp copies whole lines to shared memory, a step ahead.
 //
 // Weights are packed (packed.h), or 16-bit floats with K innermost.
 
@@ -68,6 +70,21 @@ INLINE uint4 load_tokens(PARAMS, int b, int m, int k) {
     return as_uint4((ushort8)(TAIL(0), TAIL(1), TAIL(2), TAIL(3), TAIL(4), TAIL(5), TAIL(6), TAIL(7)));
 }
 
+#define ROW_CELLS (STEP / 8)
+// Two rows that are read together lie in different banks.
+#define token_cell(row, cell) ((row) * STEP * 2 + ((cell) ^ (row) % 2 * 4) * 16)
+
+// Rows beyond M keep what they held, which reaches only sums that are dropped.
+INLINE void copy_tokens(PARAMS, local uchar* tokens, int b, int m0, int k0, int lane) {
+    const int row = lane / ROW_CELLS, cell = lane % ROW_CELLS, k = k0 + 8 * cell;
+    const bool exists = K % STEP == 0 || k < K;
+    global const src_t* from = src_ptr + src_offset(b, m0 + row, exists ? k : 0);
+    const uint to = shared_address(tokens) + token_cell(row, cell);
+    UNROLL for (int i = 0; i < TOKENS; i += 32 / ROW_CELLS)
+        if (m0 + row + i < M) copy_async(to + i * STEP * 2, from + src_offset(0, i, 0), exists ? 16 : 0);
+    commit_copies();
+}
+
 // The A operand for columns 2 * tile and 2 * tile + 1 of a lane, and words 2 * step, 2 * step + 1.
 INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, int step) {
     const int r = 2 * tile;
@@ -122,7 +139,10 @@ INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][OCTETS],
 }
 
 kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void decode(PARAMS) {
-    local float4 partial[WARPS][TOKENS][COLUMNS / 4 + 1];
+    local union {
+        float4 partial[TOKENS][COLUMNS / 4 + 1];
+        uchar tokens[COPIES_TOKENS ? TOKENS * STEP * 2 : 1];
+    } own[WARPS] __attribute__((aligned(128)));
     const int lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
     const uint tile = get_group_id(0), row = tile / CEIL_DIV(N, COLUMNS);
     const int n0 = tile % CEIL_DIV(N, COLUMNS) * COLUMNS;
@@ -131,17 +151,29 @@ kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void decode(PARAM
 
     float sums[STRIPS][OCTETS][8] = {};
     Step next;
-    if (PREFETCHES && (STEPS >= WARPS || warp < STEPS)) load_step(ARGS, &next, b, warp * STEP, n0, lane);
+    if (STEPS >= WARPS || warp < STEPS) {
+        if (PREFETCHES) load_step(ARGS, &next, b, warp * STEP, n0, lane);
+        if (COPIES_TOKENS) copy_tokens(ARGS, own[warp].tokens, b, m0, warp * STEP, lane);
+    }
     NO_UNROLL for (int k0 = warp * STEP; k0 < K; k0 += WARPS * STEP) {
         if (!PREFETCHES) load_step(ARGS, &next, b, k0, n0, lane);
         const Step present = next;
         uint4 tokens[UNITS][OCTETS];
+        if (COPIES_TOKENS) {
+            wait_copies(0);
+            sync_warp();
+        }
         UNROLL for (int u = 0; u < UNITS; u++)
             UNROLL for (int o = 0; o < OCTETS; o++) {
-                const int m = min(m0 + 8 * o + lane / 4, M - 1);
-                tokens[u][o] = load_tokens(ARGS, b, m, k0 + 32 * u + lane % 4 * 8);
+                const int row = 8 * o + lane / 4, cell = 4 * u + lane % 4;
+                tokens[u][o] = COPIES_TOKENS ? *(local uint4*)(own[warp].tokens + token_cell(row, cell))
+                                             : load_tokens(ARGS, b, min(m0 + row, M - 1), k0 + 8 * cell);
             }
-        if (PREFETCHES && k0 + WARPS * STEP < K) load_step(ARGS, &next, b, k0 + WARPS * STEP, n0, lane);
+        if (COPIES_TOKENS) sync_warp();
+        if (k0 + WARPS * STEP < K) {
+            if (COPIES_TOKENS) copy_tokens(ARGS, own[warp].tokens, b, m0, k0 + WARPS * STEP, lane);
+            if (PREFETCHES) load_step(ARGS, &next, b, k0 + WARPS * STEP, n0, lane);
+        }
         multiply_step(&present, tokens, sums);
     }
 
@@ -149,7 +181,7 @@ kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void decode(PARAM
         UNROLL for (int o = 0; o < OCTETS; o++)
             UNROLL for (int e = 0; e < 2; e++) {
                 const float* sum = sums[s][o] + e;
-                partial[warp][8 * o + lane % 4 * 2 + e][8 * s + lane / 4] =
+                own[warp].partial[8 * o + lane % 4 * 2 + e][8 * s + lane / 4] =
                     (float4)(sum[0], sum[2], sum[4], sum[6]);
             }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -157,7 +189,7 @@ kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void decode(PARAM
         const int m = m0 + i / COLUMNS, n = n0 + i % COLUMNS;
         if (m >= M || n >= N) continue;
         float sum = 0;
-        UNROLL for (int w = 0; w < WARPS; w++) sum += ((local float*)partial[w][i / COLUMNS])[i % COLUMNS];
+        UNROLL for (int w = 0; w < WARPS; w++) sum += ((local float*)own[w].partial[i / COLUMNS])[i % COLUMNS];
         store_result(sum * src_scales_load(b, m, 0), b, m, n);
     }
 }

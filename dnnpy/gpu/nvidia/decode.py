@@ -53,6 +53,7 @@ class MmaDecode(TunableGemm[tiles.DecodeTile]):
             WARPS=tile.warps,
             UNITS=tile.units,
             PREFETCHES=tile.prefetches,
+            COPIES_TOKENS=tile.copies_tokens,
             PIECE=packed.units_per_piece(problem, tile.units),
             FOLDS_ZERO=packed.folds_zero(problem),
         )
