@@ -8,6 +8,7 @@ from nvidia_cases import CASES, dense, quantized
 
 from dnnpy import RUNTIME
 from dnnpy.gpu.nvidia import tiles
+from dnnpy.gpu.nvidia.operands import choose_operands
 
 
 def chosen(sm, problem):
@@ -51,6 +52,17 @@ def test_all_parts_of_split_tiles_run_at_once(resident):
         schedule = tile.schedule(1, 64, n, 2**15, resident)
         assert schedule.split_pieces <= resident
         assert schedule.whole_tiles + schedule.split_tiles == n // 128
+
+
+@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("weights", ["u4", "u8"])
+def test_every_wgmma_tile_has_a_stage_for_each_warp_that_prepares_factors(weights, group):
+    lowering = ptxas.lower(90, **quantized(270, 2200, 300, weights=weights, group=group))
+    kernel, problem, facts = lowering.selection.ranked[0], lowering.folded, lowering.policy.facts
+    operands = choose_operands(problem, facts, has_fp8=True)
+    for tile in kernel.candidates(problem, facts):
+        source = kernel.gemm_launch(problem, facts, operands, tile).text.source
+        assert int(re.search(r"#define STAGES \(?(\d+)", source)[1]) >= 3, tile
 
 
 ASSEMBLED = [

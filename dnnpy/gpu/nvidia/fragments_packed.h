@@ -11,7 +11,7 @@
 #include "gpu/nvidia/packed.h"
 
 #define ROWS (WARP_N / 16)
-#define CHUNK_M (ROWS == 1 && TILE_M >= 64 ? 64 : 32)
+#define CHUNK_M (ROWS == 1 && TILE_M % 64 == 0 ? 64 : 32)
 #define CHUNK_N WARP_N
 #define CHUNKS (TILE_M / CHUNK_M)
 #define CHUNK_STEP_M CHUNK_M

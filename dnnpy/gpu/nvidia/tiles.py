@@ -22,6 +22,7 @@ class DecodeTile(NamedTuple):
     warps: int
     units: int
     prefetches: int
+    copies_tokens: int = False
 
 
 class Schedule(NamedTuple):
@@ -75,9 +76,14 @@ WGMMA_PACKED = (
     Shape(32, 256, 256, 3.05, 0.4, 4.5),
     Shape(64, 128, 256, 2.3, 0.4, 4.5),
     Shape(64, 256, 256, 3.7, 0.7, 5.5),
+    Shape(96, 128, 256, 2.65, 0.55, 5.2),
+    Shape(96, 256, 256, 4.7, 1.0, 7.2),
     Shape(128, 128, 256, 3.2, 0.7, 6.0),
     Shape(128, 256, 256, 5.6, 1.4, 9.0),
-    Shape(256, 128, 128, 5.6, 1.4, 9.0),
+    Shape(160, 128, 256, 3.7, 0.9, 6.7),
+    Shape(192, 128, 256, 4.25, 1.05, 7.5),
+    Shape(224, 128, 128, 5.1, 1.2, 8.2),
+    Shape(256, 128, 128, 5.5, 1.4, 9.0),
 )
 WGMMA_DENSE = (
     Shape(64, 64, 128, 1.8, 0.3, 8.0),
@@ -138,7 +144,18 @@ def decode_tiles(problem: GemmProblem, facts: DeviceFacts) -> list[DecodeTile]:
         # A second step in registers would spill in the largest work-groups.
         for prefetches in (False, True)[: 1 + (warps * octets < 32)]
     ]
-    return sorted(tiles, key=lambda t: (abs(t.warps - wanted), t.prefetches != (octets == 2)))
+    tiles.sort(key=lambda t: (abs(t.warps - wanted), t.prefetches != (octets == 2)))
+    if octets == 1 or units == 1 or not _has_token_lines(problem):
+        return tiles
+    # Work-groups that share a multiprocessor find each other's tokens in its cache.
+    copying = [DecodeTile(octets, 1, tiles[0].warps, 2, prefetches=True, copies_tokens=True)]
+    return copying + tiles if strips_per_unit <= 1 else tiles + copying
+
+
+def _has_token_lines(problem: GemmProblem) -> bool:
+    src = problem.src
+    is_strided = src.stride(-1) == 1 and src.stride(-2) is not None
+    return is_strided and src.is_aligned(-1, 8) and problem.k % 8 == 0
 
 
 def _known(extent: int, guess: int) -> int:

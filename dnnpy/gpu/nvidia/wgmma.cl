@@ -90,6 +90,10 @@ INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
 }
 
 #if PACKED
+#if STAGES < 3
+#error "a warp of prepare_factors could run two laps ahead, which a barrier's parity cannot show"
+#endif
+
 // Three warps take turns, so that three stages' loads are in flight.
 INLINE void prepare_factors(PARAMS, Ring ring, local uchar* stages, int turn) {
     const int lane = get_local_id(0) % 32;
@@ -111,27 +115,33 @@ INLINE void prepare_factors(PARAMS, Ring ring, local uchar* stages, int turn) {
     }
 }
 
+// How many units are multiplied in one group of wgmmas. A stage needs two groups at least, since the
+// registers of one are being read while the next is dequantized.
+#define BURST (ROWS == 1 && UNITS >= 4 ? 2 : 1)
+
 // `previous` is the empty barrier of the stage before, or 0.
 INLINE void multiply_stage(sum_t* sums, Ring ring, local uchar* stages, int warp, uint previous) {
     const uint tokens = matrix_descriptor(stage_address(ring));
     uint8 words[UNITS], factors;
     UNROLL for (int u = 0; u < UNITS; u++) words[u] = load_unit(stage_address(ring) + A_BYTES, warp, u);
-    UNROLL for (int u = 0; u < UNITS; u++) {
-        if (u % PIECE == 0)
-            factors = load_factors(stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES, u / PIECE, warp);
-        uint4 weights[2 * ROWS];
-        UNROLL for (int i = 0; i < 2 * ROWS; i++) {
-            weights[i] = dequantize(words[u], factors, i % ROWS, i / ROWS);
+    UNROLL for (int first = 0; first < UNITS; first += BURST) {
+        uint4 weights[BURST * 2 * ROWS];
+        UNROLL for (int i = 0; i < BURST * 2 * ROWS; i++) {
+            const int u = first + i / (2 * ROWS);
+            if (i % (2 * ROWS) == 0 && u % PIECE == 0)
+                factors = load_factors(stages + ring.stage * STAGE_BYTES + A_BYTES + B_BYTES, u / PIECE, warp);
+            weights[i] = dequantize(words[u], factors, i % ROWS, i / ROWS % 2);
             // Finished before the fence, or the compiler serializes the wgmmas.
             __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
         }
         wgmma_fence();
-        UNROLL for (int i = 0; i < 2 * ROWS; i++)
-            wgmma(sums + i % ROWS * TILE_M / 2, weights[i],
-                  tokens + (u / 2 * TILE_M * 128 + u % 2 * 64 + i / ROWS * 32) / 16);
+        UNROLL for (int i = 0; i < BURST * 2 * ROWS; i++) {
+            const int byte = first * 64 + i / ROWS * 32;
+            wgmma(sums + i % ROWS * TILE_M / 2, weights[i], tokens + (byte / 128 * TILE_M * 128 + byte % 128) / 16);
+        }
         wgmma_commit();
         wgmma_wait(1);
-        if (u == 0 && previous) signal(previous);
+        if (first == 0 && previous) signal(previous);
     }
 }
 #else

@@ -14,6 +14,8 @@ from .tiles import Tile
 _SHARED_BYTES = 227 * 1024 - 512
 _STAGING_BYTES = 4 * 4096
 """Through which a warpgroup's sums leave; see tile_output.h."""
+_MIN_STAGES = 3
+"""See `prepare_factors` in wgmma.cl."""
 _MAX_STAGES = 16
 
 
@@ -33,15 +35,12 @@ class Wgmma(TiledKernel):
         self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
     ) -> Launch:
         groups = min(2, (tile.n if operands.is_packed else tile.m) // 64)
+        if _stages(problem, operands, tile, groups) < _MIN_STAGES:
+            tile = tile._replace(k_bytes=tile.k_bytes // 2)
         resident = facts.compute_units
         source = Source(problem, facts)
         work_count = declare_tiles(source, problem, operands, tile, resident)
-        stage = stage_bytes(problem, operands, tile)
-        if operands.is_packed:
-            units = tile.k_bytes // 2 // packed.UNIT
-            stage += 8 * tile.n * units // packed.units_per_piece(problem, units)
-        stages = (_SHARED_BYTES - groups * _STAGING_BYTES) // round_up(stage, 1024)
-        source.define(GROUPS=groups, STAGES=min(_MAX_STAGES, stages))
+        source.define(GROUPS=groups, STAGES=_stages(problem, operands, tile, groups))
         source.scratch("maps", DType.u8, lambda _: 256 * resident + 128)
         source.code(_wgmma_macro(problem, operands, tile))
 
@@ -56,6 +55,14 @@ class Wgmma(TiledKernel):
             (b".reqntid", b".minnctapersm 1\n.reqntid"),
         )
         return source.launch("gpu/nvidia/wgmma.cl", "wgmma_gemm", grid, binary_edits=edits)
+
+
+def _stages(problem: GemmProblem, operands: Operands, tile: Tile, groups: int) -> int:
+    stage = stage_bytes(problem, operands, tile)
+    if operands.is_packed:
+        units = tile.k_bytes // 2 // packed.UNIT
+        stage += 8 * tile.n * units // packed.units_per_piece(problem, units)
+    return min(_MAX_STAGES, (_SHARED_BYTES - groups * _STAGING_BYTES) // round_up(stage, 1024))
 
 
 def _wgmma_macro(problem: GemmProblem, operands: Operands, tile: Tile) -> str:
