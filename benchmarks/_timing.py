@@ -142,13 +142,3 @@ def time_plain_read(stream, nbytes):
         return eventless(kernel, size, (256,))
 
     return time_opencl(stream, [reader(buffer) for buffer in buffers])
-
-
-def time_device_copy(stream, nbytes):
-    """The time of the driver's copy of `nbytes`, which moves twice that."""
-    buffers = _random_buffers(stream, nbytes, 2 * copies_for(2 * nbytes))
-    calls = [
-        lambda stream, to=to, source=source: cl.enqueue_copy(stream.queue, to, source)
-        for to, source in zip(buffers[::2], buffers[1::2], strict=True)
-    ]
-    return time_opencl(stream, calls)

@@ -22,7 +22,7 @@ from _timing import time_plain_read
 import dnnpy as dnn
 
 LAYERS = ("4096x4096", "4096x14336", "14336x4096", "8192x28672")
-TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 FUSED_TOKENS = (1, 64, 4096)
 _TOLERATED_ERROR = 4
 """In roundings to dst's type; see `worst_error`."""

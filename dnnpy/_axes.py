@@ -1,6 +1,5 @@
 """One axis of a layout, as a mixed-radix number, and how axes merge and split."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -143,10 +142,6 @@ def reshape(axes: Sequence[Axis], dims: Dims) -> list[Axis]:
     if old:
         raise LayoutError("an axis that is padded, or beside an extent of 0, cannot be dropped")
     return _with_natural_unit_strides(new)
-
-
-def merge_all(axes: Sequence[Axis]) -> Axis:
-    return functools.reduce(merge, axes)
 
 
 def _with_natural_unit_strides(axes: list[Axis]) -> list[Axis]:
