@@ -18,6 +18,10 @@ from ._lru import LruCache
 
 _DISK_FORMAT = "programs-v1"
 _PROGRAMS_IN_MEMORY = 2048
+_POCL_TOO_OLD = (
+    "\n\nThis PoCL is older than the CPU. Install dnnpy's extra `cpu`, or PoCL from Debian or "
+    "conda-forge."
+)
 
 
 class BuildError(DeviceError):
@@ -97,7 +101,10 @@ class ProgramCache:
                 program.build([*text.options, "-w"], [self._device], cache_dir=False)  # type: ignore[arg-type]
             return program
         except cl.Error as error:
-            raise BuildError(f"a program failed to build on {self._facts.name}: {error}") from None
+            advice = _POCL_TOO_OLD if "unknown target CPU" in str(error) else ""
+            raise BuildError(
+                f"a program failed to build on {self._facts.name}: {error}{advice}"
+            ) from None
 
 
 def cache_folder() -> Path:

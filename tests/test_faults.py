@@ -166,6 +166,13 @@ def test_when_the_last_kernel_fails_to_build_the_error_has_the_log(monkeypatch):
     assert product_of_ones(pd) == {5}
 
 
+def test_a_pocl_that_does_not_know_the_cpu_gets_advice(monkeypatch):
+    pd = matmul_desc(dnn.Engine(), impl="ref")
+    break_kernel(monkeypatch, pd.impl, "#error unknown target CPU\n")
+    with pytest.raises(dnn.DeviceError, match="PoCL is older than the CPU"):
+        pd.create()
+
+
 def test_each_kernel_can_be_forced_and_turned_off(engine, monkeypatch):
     impls = matmul_desc(engine, 8, 256, 16).impls
     assert len(impls) > 1 and impls[-1] == "generic:gemm:ref"
