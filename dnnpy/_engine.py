@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from ._device_facts import MAILBOX_WORDS
 from ._devices import ForkState, device_errors, facts_of, find_device
 from ._errors import DeviceError, InvalidArguments
 from ._launch import Pending, launcher
@@ -14,8 +15,6 @@ from ._lru import LruCache
 from ._programs import ProgramCache
 from ._tuning import tuning_path
 from ._verbose import verbose
-
-TICKET_COUNT = 16384
 
 
 class Engine:
@@ -126,7 +125,7 @@ class Stream:
         self._launch = None if self._out_of_order else launcher(queue)
         self._scratch: cl.Buffer | None = None
         self._scratch_size = 0
-        self._tickets: cl.Buffer | None = None
+        self._mailbox: cl.Buffer | None = None
 
     def wait(self) -> None:
         """Blocks until all work on the stream is done."""
@@ -141,14 +140,14 @@ class Stream:
             self._scratch_size = size
         return self._scratch
 
-    def _ticket_buffer(self) -> cl.Buffer:
-        """Counters by which work-groups find the last to finish. Kernels leave them at zero."""
-        if self._tickets is None:
+    def _mailbox_buffer(self) -> cl.Buffer:
+        """Words through which a launch's work-groups signal. Kernels leave them at zero."""
+        if self._mailbox is None:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            zeros = np.zeros(TICKET_COUNT, np.uint32)
-            self._tickets = cl.Buffer(self.engine.context, flags, hostbuf=zeros)
+            zeros = np.zeros(MAILBOX_WORDS, np.uint32)
+            self._mailbox = cl.Buffer(self.engine.context, flags, hostbuf=zeros)
             self.engine._buffers_allocated += 1
-        return self._tickets
+        return self._mailbox
 
 
 def require_instance(name: str, value: Any, expected: type) -> None:

@@ -53,7 +53,7 @@ def assemble(text, sm, folder):
         assert old.decode() in ptx
         ptx = ptx.replace(old.decode(), new.decode())
     (folder / "k.ptx").write_text(ptx)
-    return _run(f"ptxas -arch=sm_{sm}{'a' * bool(text.binary_edits)} -v k.ptx -o k.cubin", folder)
+    return _run(f"ptxas -arch=sm_{sm}{'a' * ('sm_90a' in ptx)} -v k.ptx -o k.cubin", folder)
 
 
 def _preprocessed(folder):

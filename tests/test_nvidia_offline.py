@@ -7,7 +7,8 @@ import pytest
 from nvidia_cases import CASES, dense, quantized
 
 from dnnpy import RUNTIME
-from dnnpy.gpu.nvidia import tiles
+from dnnpy._device_facts import MAILBOX_WORDS
+from dnnpy.gpu.nvidia import decode_tiles, tiles
 from dnnpy.gpu.nvidia.operands import choose_operands
 
 
@@ -17,8 +18,30 @@ def chosen(sm, problem):
 
 @pytest.mark.parametrize(("sm", "tiled"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
 def test_few_tokens_decode_and_more_take_tiles(sm, tiled):
-    picks = [chosen(sm, quantized(m, 4096, 4096)) for m in (1, 16, 17, 4096)]
+    picks = [chosen(sm, quantized(m, 8192, 28672)) for m in (1, 16, 32, 4096)]
     assert picks == ["mma_decode", "mma_decode", tiled, tiled]
+
+
+def test_smaller_layers_decode_more_tokens_on_hopper():
+    assert [chosen(90, quantized(m, 4096, 4096)) for m in (32, 256)] == ["mma_decode", "wgmma"]
+    assert chosen(90, quantized(128, 4096, 1024)) == "mma_decode"
+    explanation = "\n".join(ptxas.lower(90, **quantized(256, 4096, 4096)).explanation())
+    assert "M=256 is too many tokens for weights of 4096 x 4096" in explanation
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("m", [1, 13, 24, 32, 100, 5000])
+def test_every_decode_tile_fits_the_device(sm, m):
+    """The parts of a split K wait for each other, and teams of several warps need a barrier."""
+    for n in (8, 1000, 4096, 5120, 14336, 18944, 33000, 128256):
+        lowering = ptxas.lower(sm, **quantized(m, 4096, n), impl="mma_decode")
+        facts = lowering.policy.facts
+        for tile in decode_tiles.ranked(lowering.folded, facts):
+            assert 32 <= tile.threads * tile.resident <= 1024
+            assert tile.strips == 1 or tile.teams <= 15
+            if tile.splits > 1:
+                assert tile.groups(1, m, n) <= tile.resident * facts.compute_units
+                assert tile.groups(1, m, n) * 256 * tile.octets * tile.strips <= MAILBOX_WORDS
 
 
 @pytest.mark.parametrize("sm", [80, 90])
@@ -38,10 +61,15 @@ def test_f32_is_not_rounded_to_tf32_unasked():
     assert "chose generic:" in explanation
 
 
-@pytest.mark.parametrize(("accumulation", "operands"), [("strict", "f16"), ("relaxed", "e4m3")])
-def test_fp8_tensor_cores_need_relaxed_accumulation(accumulation, operands):
+@pytest.mark.parametrize(
+    ("accumulation", "operands", "promotes"),
+    [("strict", "f16", 0), ("relaxed", "e4m3", 1), ("any", "e4m3", 0)],
+)
+def test_fp8_tensor_cores_need_relaxed_accumulation(accumulation, operands, promotes):
     problem = dense(256, 256, 256, "f8_e4m3:f8_e4m3:f32", accumulation=accumulation)
-    assert f".f32.{operands}.{operands} " in ptxas.programs(ptxas.lower(90, **problem))[-1].source
+    source = ptxas.programs(ptxas.lower(90, **problem))[-1].source
+    assert f".f32.{operands}.{operands} " in source
+    assert f"#define PROMOTES {promotes}" in source
 
 
 @pytest.mark.parametrize("resident", [1, 7, 132])
@@ -57,7 +85,7 @@ def test_all_parts_of_split_tiles_run_at_once(resident):
 @pytest.mark.parametrize("group", [32, 128])
 @pytest.mark.parametrize("weights", ["u4", "u8"])
 def test_every_wgmma_tile_has_a_stage_for_each_warp_that_prepares_factors(weights, group):
-    lowering = ptxas.lower(90, **quantized(270, 2200, 300, weights=weights, group=group))
+    lowering = ptxas.lower(90, **quantized(270, 2200, 300, "f16", weights, group), impl="wgmma")
     kernel, problem, facts = lowering.selection.ranked[0], lowering.folded, lowering.policy.facts
     operands = choose_operands(problem, facts, has_fp8=True)
     for tile in kernel.candidates(problem, facts):

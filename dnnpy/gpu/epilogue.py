@@ -1,14 +1,19 @@
 """Generates the one epilogue that every kernel ends with."""
 
+import itertools
 import math
+from collections.abc import Container
 
 import ml_dtypes
 
 from .._dtypes import DType, largest
 from ..attrs.post_ops import DST_TWIN, Binary, Eltwise, PostOp, Prelu, Select
+from .accessors import storage_type
 from .problem import Problem
 
 _ROW_MAJOR_INDEX = "((ulong)b * M + m) * N + n"
+_FETCHED_BITS = 64
+"""Of operands for each element. More would take the registers of a tile's sums."""
 
 
 def real_literal(value: float) -> str:
@@ -25,15 +30,9 @@ def eltwise_call(post_op: Eltwise, operand: str) -> str:
 
 def epilogue_source(problem: Problem) -> str:
     """`epilogue` and `epilogue8`: from a sum to the value that is converted to dst's type."""
-    draws = "dropout_probability" in problem.views or "rounding_seed" in problem.views
-    if draws:
-        lanes = (f"epilogue(ARGS, x.s{lane}, b, m, n + {lane})" for lane in range(8))
-        vector_steps = [f"x = (real8)({', '.join(lanes)});"]
-    else:
-        vector_steps = _steps(problem, "8")
-    headers = ["eltwise"] * bool(problem.post_ops) + ["random"] * draws
+    headers = ["eltwise"] * bool(problem.post_ops) + ["random"] * _draws(problem)
     text = "".join(f'#include "gpu/include/{header}.h"\n' for header in headers)
-    for width, steps in (("", _steps(problem, "")), ("8", vector_steps)):
+    for width, steps in (("", _steps(problem, "")), ("8", _vector_steps(problem))):
         body = "".join(f"    {step}\n" for step in steps)
         text += (
             f"INLINE real{width} epilogue{width}(PARAMS, real{width} x, idx b, idx m, idx n) {{\n"
@@ -42,10 +41,44 @@ def epilogue_source(problem: Problem) -> str:
     return text + '#include "gpu/include/results.h"\n'
 
 
-def _steps(problem: Problem, width: str) -> list[str]:
+def fetching_epilogue_source(problem: Problem) -> str:
+    """`epilogue8` in two halves, for a kernel that has other work while its operands load.
+
+    `fetch_sides(ARGS, b, m, n)` loads the first few, and `epilogue8_with` takes the result.
+    """
+    names = [name for name in problem.views if name.startswith(("bias", "post_op_"))]
+    totals = itertools.accumulate(problem.views[name].dtype.bits for name in names)
+    fetched = [name for name, bits in zip(names, totals, strict=True) if bits <= _FETCHED_BITS]
+    # As words, since each narrower element would take a whole register.
+    types = {name: f"uint{max(8, problem.views[name].dtype.bits) // 4}" for name in fetched}
+    fields = "".join(f"{types[name]} {name}; " for name in fetched) or "char none; "
+    values = ", ".join(f"as_{types[name]}({name}_get8(b, m, n))" for name in fetched)
+    body = "".join(f"    {step}\n" for step in _vector_steps(problem, fetched))
+    return (
+        f"typedef struct {{ {fields}}} Sides;\n"
+        f"INLINE Sides fetch_sides(PARAMS, idx b, idx m, idx n) {{ return (Sides){{{values}}}; }}\n"
+        "INLINE real8 epilogue8_with(PARAMS, real8 x, Sides sides, idx b, idx m, idx n) {\n"
+        f"    typedef real8 T;\n{body}    return x;\n}}\n"
+    )
+
+
+def _draws(problem: Problem) -> bool:
+    return "dropout_probability" in problem.views or "rounding_seed" in problem.views
+
+
+def _vector_steps(problem: Problem, fetched: Container[str] = ()) -> list[str]:
+    if not _draws(problem):
+        return _steps(problem, "8", fetched)
+    lanes = (f"epilogue(ARGS, x.s{lane}, b, m, n + {lane})" for lane in range(8))
+    return [f"x = (real8)({', '.join(lanes)});"]
+
+
+def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[str]:
     views = problem.views
 
     def load(name: str) -> str:
+        if name in fetched:
+            return f"{name}_decode8(as_{storage_type(views[name].dtype)}8(sides.{name}))"
         return f"{name}_load{width}(b, m, n)"
 
     steps = []

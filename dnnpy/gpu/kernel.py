@@ -17,7 +17,7 @@ P = TypeVar("P", bound=Problem)
 Grid = tuple[Dims, Dims]
 """The global and the local size."""
 
-TICKETS = "tickets"
+MAILBOX = "mailbox"
 
 MAX_GROUPS = 2**31 - 1
 """The work-groups of one launch. Past this, NVIDIA's driver gives wrong group ids and no error."""

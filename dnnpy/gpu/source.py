@@ -12,7 +12,7 @@ from .._extents import RUNTIME, Dims, product
 from .._programs import ProgramText
 from . import accessors
 from .epilogue import epilogue_source
-from .kernel import TICKETS, Grid, Launch, P
+from .kernel import MAILBOX, Grid, Launch, P
 from .problem import GemmProblem
 from .view import TEMPORARY_PREFIX, View
 
@@ -43,6 +43,7 @@ class Source(Generic[P]):
         self._problem, self._facts, self._has_epilogue = problem, facts, epilogue
         self._constants: dict[str, str] = {}
         self._code: list[str] = []
+        self._late_code: list[str] = []
         self._buffers: dict[str, int] = {}
         self._written: set[str] = set()
         self._values: dict[str, Callable[[P], int]] = {}
@@ -73,6 +74,10 @@ class Source(Generic[P]):
     def code(self, text: str) -> None:
         """Adds generated C, after the accessors and before the epilogue."""
         self._code.append(text + "\n")
+
+    def late_code(self, text: str) -> None:
+        """Adds generated C, after the epilogue."""
+        self._late_code.append(text + "\n")
 
     def value(self, name: str, getter: Callable[[P], int], *, per_call: bool = False) -> None:
         """Defines `name` as an `idx`: a constant if it is known, else passed with each call."""
@@ -121,11 +126,11 @@ class Source(Generic[P]):
         pointer = f"((global {accessors.storage_type(dtype)}*){name}_buffer + rt.{name}_base)"
         self.define(**{f"{name}_ptr": pointer})
 
-    def tickets(self) -> None:
-        """Gives `tickets_ptr`: TICKET_COUNT counters that are zero, and must be left zero."""
-        self._buffers[TICKETS] = 32
-        self._written.add(TICKETS)
-        self.define(tickets_ptr=f"((global uint*){TICKETS}_buffer)")
+    def mailbox(self) -> None:
+        """Gives `mailbox_ptr`: MAILBOX_WORDS words that are zero, and must be left zero."""
+        self._buffers[MAILBOX] = 32
+        self._written.add(MAILBOX)
+        self.define(mailbox_ptr=f"((global uint*){MAILBOX}_buffer)")
 
     def launch(
         self,
@@ -150,6 +155,7 @@ class Source(Generic[P]):
                 '#include "gpu/include/types.h"\n',
                 *self._code,
                 epilogue_source(self._problem) if self._has_epilogue else "",
+                *self._late_code,
                 f'#include "{path}"\n',
             )
         )

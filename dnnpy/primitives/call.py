@@ -18,7 +18,7 @@ from .._extents import Dims
 from .._launch import Pending, launch_failure
 from .._programs import BuildError
 from .._verbose import verbose, warn
-from ..gpu.kernel import TICKETS
+from ..gpu.kernel import MAILBOX
 from .arguments import Slot
 
 Events = Sequence[cl.Event | Pending] | None
@@ -155,8 +155,8 @@ class Call(NamedTuple):
     ) -> dict[str, Slot]:
         """The scratchpad is the caller's if it suffices, and else the stream's."""
         slots = {}
-        if TICKETS in launch.names:
-            slots[TICKETS] = Slot(stream._ticket_buffer(), 0)
+        if MAILBOX in launch.names:
+            slots[MAILBOX] = Slot(stream._mailbox_buffer(), 0)
         if launch.scratch:
             if scratchpad and scratchpad._aligned and scratchpad.desc.nbytes >= self.scratch_bytes:
                 buffer, start = scratchpad._handle, scratchpad._byte_range()[0]

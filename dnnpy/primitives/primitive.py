@@ -14,7 +14,7 @@ from .._launch import LAUNCH_LOCK, launch_arguments
 from .._memory import Memory
 from .._programs import BuildError, ProgramText
 from .._verbose import verbose, warn
-from ..gpu.kernel import MAX_GROUPS, TICKETS
+from ..gpu.kernel import MAILBOX, MAX_GROUPS
 from ..gpu.problem import Problem
 from .arguments import check_arguments, check_overlap, number_slot
 from .bound import BoundPrimitive
@@ -163,7 +163,7 @@ class Primitive:
         return Call(
             tuple(launches),
             scratch_bytes,
-            any(launch.scratch or TICKETS in launch.names for launch in launches),
+            any(launch.scratch or MAILBOX in launch.names for launch in launches),
             tuple((name, descs[name].dtype) for name in args if name not in memories),
             (*self._outputs, *borrowed),
             log,

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 
 from ..._device_facts import DeviceFacts
-from ..._extents import RUNTIME, ceil_div
+from ..._extents import RUNTIME
 from ..._memory_desc import MemoryDesc
 from ..kernel import Grid, Launch, require
 from ..problem import GemmProblem
 from ..source import Source
 from ..tunable import TunableGemm
-from . import packed, tiles
+from . import decode_tiles, packed, ptx_edits, tiles
+from .decode_tiles import DecodeTile
+
+_FEW_ROWS = 16
+_HEAD_START = 1.0
+"""The microseconds that wgmma takes longer to start."""
 
 
-class MmaDecode(TunableGemm[tiles.DecodeTile]):
+class MmaDecode(TunableGemm[DecodeTile]):
     name = "nvidia:gemm:mma_decode"
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
@@ -34,12 +39,18 @@ class MmaDecode(TunableGemm[tiles.DecodeTile]):
         packed.require_fusable_parameters(problem)
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if problem.rows > tiles.DECODE_ROWS:
-            return f"M={problem.rows} is above {tiles.DECODE_ROWS}: it would reread the weights"
+        if problem.rows <= _FEW_ROWS:
+            return None
+        if facts.nvidia_sm != 90 or not packed.wants_packing(problem):
+            return f"M={problem.rows} is above {_FEW_ROWS}: it would reread the weights"
+        own = min(decode_tiles.ranked(problem, facts).values())
+        tiled = tiles.ranked(tiles.WGMMA_PACKED, problem, facts, 2, facts.compute_units)
+        if own > min(tiled.values()) + _HEAD_START:
+            return f"M={problem.rows} is too many tokens for weights of {problem.k} x {problem.n}"
         return None
 
-    def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> list[tiles.DecodeTile]:
-        return tiles.decode_tiles(problem, facts)
+    def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> list[DecodeTile]:
+        return [*decode_tiles.ranked(problem, facts)]
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         tile = self.tile(problem, facts)
@@ -50,17 +61,20 @@ class MmaDecode(TunableGemm[tiles.DecodeTile]):
             MMA=f'"m16n8k16.row.col.f32.{dtype}.{dtype}.f32"',
             OCTETS=tile.octets,
             STRIPS=tile.strips,
-            WARPS=tile.warps,
+            TEAMS=tile.teams,
             UNITS=tile.units,
-            PREFETCHES=tile.prefetches,
-            COPIES_TOKENS=tile.copies_tokens,
+            SHARES_TOKENS=tile.shares_tokens,
+            SPLITS=tile.splits,
             PIECE=packed.units_per_piece(problem, tile.units),
             FOLDS_ZERO=packed.folds_zero(problem),
         )
         packed.declare_quads(source, problem)
+        if tile.splits > 1:
+            source.mailbox()
 
         def grid(p: GemmProblem) -> Grid:
-            groups = p.batch * ceil_div(p.m, 8 * tile.octets) * ceil_div(p.n, 32 * tile.strips)
-            return (groups * 32 * tile.warps,), (32 * tile.warps,)
+            return (tile.groups(p.batch, p.m, p.n) * tile.threads,), (tile.threads,)
 
-        return [source.launch("gpu/nvidia/decode.cl", "decode", grid)]
+        # Only sm_90a may declare more than 48 KB of shared memory.
+        edits = (ptx_edits.resident(tile.resident), *[ptx_edits.SM90A] * tile.shares_tokens)
+        return [source.launch("gpu/nvidia/decode.cl", "decode", grid, binary_edits=edits)]

@@ -12,8 +12,8 @@ INLINE int chunk_offset(int row, int column) {
     return row * 256 + (column * 4 ^ row % 4 * 32 ^ column / 32 * 16);
 }
 
-INLINE void stage_chunk(local uchar* staging, const sum_t* sums, int chunk) {
-    const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
+INLINE void stage_chunk(local uchar* staging, const sum_t* sums, int chunk, int lane) {
+    const int g = lane / 4, t = lane % 4;
     UNROLL for (int i = 0; i < 16; i++) {
         const sum_t* two = sums + chunk * 32 + 2 * i;
         *(local uint2*)(staging + chunk_offset(g + i % 2 * 8, i / 2 * 8 + 2 * t)) =

@@ -27,8 +27,8 @@ INLINE int chunk_offset(int row, int column) {
     return (row * 64 + column * 4) ^ row / 2 % 4 * 32 ^ row / 2 % 2 * 16;
 }
 
-INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk) {
-    const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
+INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int lane) {
+    const int g = lane / 4, t = lane % 4;
     UNROLL for (int i = 0; i < CHUNK_M / 4; i++) {
         const float* upper = sums + chunk * CHUNK_M / 2 + i / 2 * 4 + i % 2;
         local uchar* to = staging + chunk_offset(i / 2 * 8 + 2 * t + i % 2, 2 * ROWS * g);

@@ -82,10 +82,14 @@ INLINE void make_tensor_map(global void* map, local uint* draft_words, global co
     sync_warp();
     __asm__ volatile(SM90A "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic"
                            ".release.gpu.sync.aligned [%0], [%1], 128;\n"
-                     SM90A "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
                      "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;"
                      :: "l"(map), "r"(draft) : "memory");
     sync_warp();
+}
+
+// For the thread that copies, before it first uses a map.
+INLINE void acquire_map(global const void* map) {
+    __asm__ volatile(SM90A "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n" :: "l"(map) : "memory");
 }
 
 INLINE void copy_box(uint to, global const void* map, int4 at, uint arrival) {

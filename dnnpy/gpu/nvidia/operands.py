@@ -56,6 +56,10 @@ class Operands:
     def element_bytes(self) -> int:
         return self.src.dtype.bits // 8
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.src.dtype in _FP8
+
 
 def choose_operands(problem: GemmProblem, facts: DeviceFacts, has_fp8: bool) -> Operands:
     """Raises Refusal where tensor cores would lose accuracy that the caller did not give up."""

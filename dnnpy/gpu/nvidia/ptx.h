@@ -21,6 +21,13 @@ INLINE uint opaque(uint x) {
     return x;
 }
 
+// What is computed from it stays inside its loop, and takes no register outside.
+INLINE int fresh_lane(void) {
+    uint id = get_local_id(0);
+    __asm__ volatile("" : "+r"(id));
+    return id % 32;
+}
+
 // (bits & mask) ^ flip, in one instruction.
 INLINE uint mask_and_flip(uint bits, uint mask, uint flip) {
     uint out;

@@ -18,13 +18,15 @@ typedef struct {
 } Work;
 
 INLINE Work find_work(PARAMS, int index) {
-    Work work;
-    const uint beyond = max(index - WHOLE_TILES, 0);
-    work.splits = index < WHOLE_TILES ? 1 : SPLITS;
-    work.slot = beyond / SPLITS;
-    work.split = beyond % SPLITS;
-    work.first_step = (uint)(K_STEPS * work.split) / work.splits;
-    work.end_step = (uint)(K_STEPS * (work.split + 1)) / work.splits;
+    Work work = {.end_step = K_STEPS, .splits = 1};
+    if (index >= WHOLE_TILES) {
+        const uint beyond = index - WHOLE_TILES;
+        work.splits = SPLITS;
+        work.slot = beyond / SPLITS;
+        work.split = beyond % SPLITS;
+        work.first_step = (uint)(K_STEPS * work.split) / SPLITS;
+        work.end_step = (uint)(K_STEPS * (work.split + 1)) / SPLITS;
+    }
 
     const uint tile = min(index, WHOLE_TILES) + work.slot;
     work.b = BATCH == 1 ? 0 : tile / (TILES_M * TILES_N);

@@ -13,8 +13,8 @@
 #define SPLITS_AT_ONCE 4
 
 // Where run `run` of this lane lies, from the warp's corner.
-INLINE int2 run_place(int run) {
-    const int chunk = run / RUNS_PER_CHUNK, cell = run % RUNS_PER_CHUNK * 32 + get_local_id(0) % 32;
+INLINE int2 run_place(int lane, int run) {
+    const int chunk = run / RUNS_PER_CHUNK, cell = run % RUNS_PER_CHUNK * 32 + lane;
     return (int2)(chunk * CHUNK_STEP_M + cell / (CHUNK_N / 8),
                   chunk * CHUNK_STEP_N + cell % (CHUNK_N / 8) * 8);
 }
@@ -24,18 +24,18 @@ INLINE int2 run_place(int run) {
     ((SCALES_SRC ? src_scales_load(b, m, 0) : 1.0f) *                  \
      (SCALES_WEIGHTS ? weights_scales_load##width(b, 0, n) : (real##width)1))
 
-INLINE dst_t8 whole_run(PARAMS, sum_t8 sums, int b, int m, int n) {
+INLINE dst_t8 whole_run(PARAMS, sum_t8 sums, Sides sides, int b, int m, int n) {
 #if EXACT_SUMS
     return sums;
 #else
-    return result8(convert_float8(sums) * outer_scales(8, b, m, n), b, m, n);
+    return dst_encode8(epilogue8_with(ARGS, convert_float8(sums) * outer_scales(8, b, m, n), sides, b, m, n));
 #endif
 }
 
 INLINE void finish_run(PARAMS, sum_t8 sums, int b, int m, int n) {
     if (m >= M || n >= N) return;
     if (N % 8 == 0 || n + 8 <= N) {
-        dst_put8(b, m, n, whole_run(ARGS, sums, b, m, n));
+        dst_put8(b, m, n, whole_run(ARGS, sums, fetch_sides(ARGS, b, m, n), b, m, n));
         return;
     }
     NO_UNROLL for (; n < N; n++, sums = sums.s12345670) {
@@ -63,8 +63,9 @@ INLINE void meet(global uint* counter, uint splits) {
 
 // Finishes runs `first`, `first + step` and so on. It rotates them, to keep one copy of the epilogue.
 INLINE void finish_runs(PARAMS, sum_t8 runs[RUNS_PER_CHUNK], int b, int2 corner, int first, int step) {
+    const int lane = fresh_lane();
     NO_UNROLL for (int i = 0, run = first; i < RUNS_PER_CHUNK && run < RUNS; i++, run += step) {
-        finish_run(ARGS, runs[0], b, corner.x + run_place(run).x, corner.y + run_place(run).y);
+        finish_run(ARGS, runs[0], b, corner.x + run_place(lane, run).x, corner.y + run_place(lane, run).y);
         UNROLL for (int j = 1; j < RUNS_PER_CHUNK; j++) runs[j - 1] = runs[j];
     }
 }
@@ -88,24 +89,38 @@ INLINE void add_up_splits(PARAMS, global const sum_t4* parts, Work work, int2 co
     }
 }
 
+#define is_whole(top, left) ((top) + CHUNK_M <= M && (left) + CHUNK_N <= N)
+
+// Loads post-op operands before a chunk is staged. Beside their use, the compiler would let each
+// load wait for the one before.
+INLINE void fetch_chunk(PARAMS, Sides sides[RUNS_PER_CHUNK], int b, int top, int left) {
+    const int lane = fresh_lane();
+    if (is_whole(top, left))
+        UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
+            sides[i] = fetch_sides(ARGS, b, top + run_place(lane, i).x, left + run_place(lane, i).y);
+}
+
 // `corner` is the first element of warp number `warp`, of WARPS that hold sums.
 INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work work, int warp, int2 corner) {
     if (corner.x >= M || corner.y >= N) return;
     const int slot = work.slot * WARPS + warp;
     global sum_t4* parts = (global sum_t4*)partial_ptr + slot * SPLITS * RUNS * 64 + get_local_id(0) % 32;
+    Sides sides[RUNS_PER_CHUNK];
+    if (work.splits == 1) fetch_chunk(ARGS, sides, work.b, corner.x, corner.y);
     NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         const int top = corner.x + chunk * CHUNK_STEP_M, left = corner.y + chunk * CHUNK_STEP_N;
         if (top >= M || left >= N) break;
+        const int lane = fresh_lane();
         sync_warp();
         // The loop stays rolled, to keep one copy of the epilogue, but registers take only constant
         // indices. A compiler that saw `c == chunk` would index the sums by `chunk`, on the stack.
         const uint turn = opaque(1 << chunk);
         UNROLL for (int c = 0; c < CHUNKS; c++)
-            if (turn >> c & 1) stage_chunk(staging, sums, c);
+            if (turn >> c & 1) stage_chunk(staging, sums, c, lane);
         sync_warp();
         sum_t8 runs[RUNS_PER_CHUNK];
         UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
-            const int2 at = run_place(i);
+            const int2 at = run_place(lane, i);
             runs[i].lo = *(local sum_t4*)(staging + chunk_offset(at.x, at.y));
             runs[i].hi = *(local sum_t4*)(staging + chunk_offset(at.x, at.y + 4));
         }
@@ -115,19 +130,19 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
                 to[0] = runs[i].lo;
                 to[32] = runs[i].hi;
             }
-        } else if (top + CHUNK_M <= M && left + CHUNK_N <= N) {
-            // All loads of post-op operands come before any store, so that they overlap.
+        } else if (is_whole(top, left)) {
             dst_t8 results[RUNS_PER_CHUNK];
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
-                results[i] = whole_run(ARGS, runs[i], work.b, top + run_place(i).x, left + run_place(i).y);
+                results[i] = whole_run(ARGS, runs[i], sides[i], work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
-                dst_put8(work.b, top + run_place(i).x, left + run_place(i).y, results[i]);
+                dst_put8(work.b, top + run_place(lane, i).x, left + run_place(lane, i).y, results[i]);
+            if (chunk + 1 < CHUNKS) fetch_chunk(ARGS, sides, work.b, top + CHUNK_STEP_M, left + CHUNK_STEP_N);
         } else {
             finish_runs(ARGS, runs, work.b, corner, chunk * RUNS_PER_CHUNK, 1);
         }
     }
     if (work.splits > 1) {
-        meet(tickets_ptr + slot, SPLITS);
+        meet(mailbox_ptr + slot, SPLITS);
         add_up_splits(ARGS, parts, work, corner);
     }
 }

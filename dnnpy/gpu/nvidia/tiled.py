@@ -8,6 +8,7 @@ from ..._device_facts import DeviceFacts
 from ..._dtypes import DType
 from ..._extents import RUNTIME
 from ..._memory_desc import MemoryDesc
+from ..epilogue import fetching_epilogue_source
 from ..kernel import Launch
 from ..problem import GemmProblem
 from ..source import Source
@@ -49,7 +50,8 @@ class TiledKernel(TunableGemm[Tile]):
     def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> Sequence[Tile]:
         operands = choose_operands(problem, facts, self.has_fp8)
         resident = self.groups_per_unit * facts.compute_units
-        return tiles.ranked(self.shapes(operands), problem, operands.element_bytes, resident)
+        shapes = self.shapes(operands)
+        return [*tiles.ranked(shapes, problem, facts, operands.element_bytes, resident)]
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         operands = choose_operands(problem, facts, self.has_fp8)
@@ -73,7 +75,8 @@ def declare_tiles(
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
     source.scratch("partial", DType.f32, lambda p: schedule(p).split_pieces * tile.m * tile.n)
-    source.tickets()
+    source.mailbox()
+    source.late_code(fetching_epilogue_source(problem))
     return lambda p: schedule(p).whole_tiles + schedule(p).split_pieces
 
 

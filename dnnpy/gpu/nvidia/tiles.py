@@ -1,28 +1,21 @@
 """Tile shapes with what they cost, and the rules that choose among them."""
 
 import functools
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..._device_facts import DeviceFacts
 from ..._extents import RUNTIME, ceil_div
 from ..problem import GemmProblem
 
-DECODE_ROWS = 16
+HOPPER_SHARED_BYTES = 227 * 1024 - 512
 _LEAST_SPLIT_BYTES = 1024
 """A shorter part of K saves less time than adding up the parts takes."""
+_READ_RATE = 23_500
+"""A multiprocessor's share of the memory's bandwidth, in bytes a microsecond."""
 _UNKNOWN_EXTENT = 2048
 """What tiles are chosen for when N or K is RUNTIME."""
-
-
-class DecodeTile(NamedTuple):
-    """See decode.cl."""
-
-    octets: int
-    strips: int
-    warps: int
-    units: int
-    prefetches: int
-    copies_tokens: int = False
 
 
 class Schedule(NamedTuple):
@@ -70,28 +63,29 @@ class Shape(NamedTuple):
 
 Shapes = tuple[Shape, ...]
 
-# Measured on an H100. Only their ratios matter.
+# Fitted to times on an H100.
 WGMMA_PACKED = (
-    Shape(32, 128, 512, 1.9, 0.3, 4.0),
-    Shape(32, 256, 256, 3.05, 0.4, 4.5),
-    Shape(64, 128, 256, 2.3, 0.4, 4.5),
-    Shape(64, 256, 256, 3.7, 0.7, 5.5),
-    Shape(96, 128, 256, 2.65, 0.55, 5.2),
-    Shape(96, 256, 256, 4.7, 1.0, 7.2),
-    Shape(128, 128, 256, 3.2, 0.7, 6.0),
-    Shape(128, 256, 256, 5.6, 1.4, 9.0),
-    Shape(160, 128, 256, 3.7, 0.9, 6.7),
-    Shape(192, 128, 256, 4.25, 1.05, 7.5),
-    Shape(224, 128, 128, 5.1, 1.2, 8.2),
-    Shape(256, 128, 128, 5.5, 1.4, 9.0),
+    Shape(32, 128, 512, 1.36, 0.47, 2.8),
+    Shape(32, 256, 256, 2.6, 0.95, 3.1),
+    Shape(64, 128, 256, 1.88, 0.95, 3.1),
+    Shape(64, 256, 256, 3.16, 1.9, 3.8),
+    Shape(96, 128, 256, 2.25, 1.42, 3.5),
+    Shape(96, 256, 256, 3.88, 2.85, 4.6),
+    Shape(128, 128, 256, 2.6, 1.9, 3.8),
+    Shape(128, 256, 256, 4.92, 3.8, 5.3),
+    Shape(160, 128, 256, 3.05, 2.38, 4.2),
+    Shape(192, 128, 256, 3.67, 2.85, 4.6),
+    Shape(224, 128, 128, 4.22, 3.32, 4.9),
+    Shape(256, 128, 128, 4.9, 3.8, 5.3),
 )
 WGMMA_DENSE = (
-    Shape(64, 64, 128, 1.8, 0.3, 8.0),
-    Shape(64, 128, 128, 2.0, 0.4, 8.0),
-    Shape(64, 256, 128, 3.2, 0.7, 8.0),
-    Shape(128, 64, 128, 2.0, 0.4, 8.0),
-    Shape(128, 128, 128, 2.9, 0.7, 8.0),
-    Shape(128, 256, 128, 5.3, 1.4, 10.0),
+    Shape(64, 64, 128, 1.33, 0.27, 2.7),
+    Shape(64, 128, 128, 1.68, 0.53, 3.5),
+    Shape(64, 256, 128, 2.75, 1.06, 5.3),
+    Shape(128, 64, 128, 1.69, 0.53, 3.5),
+    Shape(128, 128, 128, 2.6, 1.06, 5.3),
+    Shape(128, 192, 128, 3.8, 1.59, 7.0),
+    Shape(128, 256, 128, 4.95, 2.12, 8.8),
 )
 MMA_PACKED = (
     Shape(32, 128, 128, 3.5, 0.5, 3.0),
@@ -106,57 +100,41 @@ MMA_DENSE = (
 
 
 def ranked(
-    shapes: Shapes, problem: GemmProblem, element_bytes: int, resident: int
-) -> tuple[Tile, ...]:
-    """The tiles by their estimated time."""
-    n, k = _known(problem.n, _UNKNOWN_EXTENT), _known(problem.k, _UNKNOWN_EXTENT)
-    return _ranked(shapes, _known(problem.batch, 1), problem.rows, n, k * element_bytes, resident)
+    shapes: Shapes, problem: GemmProblem, facts: DeviceFacts, element_bytes: int, resident: int
+) -> Mapping[Tile, float]:
+    """The tiles with their estimated times, fastest first."""
+    batch, m, k, n = likely_extents(problem)
+    return _ranked(shapes, batch, m, n, k * element_bytes, resident, reading_time(problem, facts))
 
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(
-    shapes: Shapes, batch: int, m: int, n: int, k_bytes: int, resident: int
-) -> tuple[Tile, ...]:
+    shapes: Shapes, batch: int, m: int, n: int, k_bytes: int, resident: int, reading: float
+) -> Mapping[Tile, float]:
     times: dict[tuple[Shape, Schedule], tuple[float, Tile]] = {}
     for shape in shapes:
         for max_splits in (1, 2, 4, 8):
             tile = Tile(shape.m, shape.n, shape.k_bytes, max_splits)
             schedule = tile.schedule(batch, m, n, k_bytes, resident)
-            summing = shape.per_kilobyte * k_bytes / 1024
-            time = ceil_div(schedule.whole_tiles, resident) * (summing + shape.finish)
-            if schedule.split_tiles:
-                time += summing / schedule.splits + shape.finish + shape.join
-            times.setdefault((shape, schedule), (time, tile))
-    return tuple(tile for _, tile in sorted(times.values()))
+            waves, is_split = ceil_div(schedule.whole_tiles, resident), bool(schedule.split_tiles)
+            summing = (waves + is_split / schedule.splits) * shape.per_kilobyte * k_bytes / 1024
+            ending = (waves + is_split) * shape.finish + is_split * shape.join
+            times.setdefault((shape, schedule), (overlapped(summing, reading) + ending, tile))
+    return {tile: time for time, tile in sorted(times.values())}
 
 
-def decode_tiles(problem: GemmProblem, facts: DeviceFacts) -> list[DecodeTile]:
-    """The rule's choice, and then the others. Fewer strips need more warps to fill the device."""
-    octets = 1 if problem.rows <= 8 else 2
-    units = max(1, 16 // problem.weights.dtype.bits)
-    strips_per_unit = ceil_div(problem.n, 32) * _known(problem.batch, 1) / facts.compute_units
-    wanted = (32 if strips_per_unit <= 1 else 16 if strips_per_unit <= 2 else 8) // octets
-    steps = ceil_div(problem.k, 32 * units)
-    counts = [warps for warps in (32 // octets, 16 // octets, 8 // octets, 2) if warps < 2 * steps]
-    tiles = [
-        DecodeTile(octets, 1, warps, units, prefetches)
-        for warps in counts or [1]
-        # A second step in registers would spill in the largest work-groups.
-        for prefetches in (False, True)[: 1 + (warps * octets < 32)]
-    ]
-    tiles.sort(key=lambda t: (abs(t.warps - wanted), t.prefetches != (octets == 2)))
-    if octets == 1 or units == 1 or not _has_token_lines(problem):
-        return tiles
-    # Work-groups that share a multiprocessor find each other's tokens in its cache.
-    copying = [DecodeTile(octets, 1, tiles[0].warps, 2, prefetches=True, copies_tokens=True)]
-    return copying + tiles if strips_per_unit <= 1 else tiles + copying
+def likely_extents(problem: GemmProblem) -> tuple[int, int, int, int]:
+    """The batch, M, K and N that tiles are chosen for."""
+    k, n = (_UNKNOWN_EXTENT if extent == RUNTIME else extent for extent in (problem.k, problem.n))
+    return 1 if problem.batch == RUNTIME else problem.batch, problem.rows, k, n
 
 
-def _has_token_lines(problem: GemmProblem) -> bool:
-    src = problem.src
-    is_strided = src.stride(-1) == 1 and src.stride(-2) is not None
-    return is_strided and src.is_aligned(-1, 8) and problem.k % 8 == 0
+def reading_time(problem: GemmProblem, facts: DeviceFacts) -> float:
+    batch, m, k, n = likely_extents(problem)
+    bits = batch * k * (m * problem.src.dtype.bits + n * problem.weights.dtype.bits)
+    return bits / 8 / (facts.compute_units * _READ_RATE)
 
 
-def _known(extent: int, guess: int) -> int:
-    return guess if extent == RUNTIME else extent
+def overlapped(first: float, second: float) -> float:
+    """The slower of two things sets the pace, and the other still holds it up a little."""
+    return math.pow(first**4 + second**4, 0.25)

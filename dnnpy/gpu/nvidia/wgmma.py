@@ -6,12 +6,11 @@ from ..._extents import round_up
 from ..kernel import Grid, Launch, require
 from ..problem import GemmProblem
 from ..source import Source
-from . import packed, tiles
+from . import packed, ptx_edits, tiles
 from .operands import Operands
 from .tiled import TiledKernel, declare_tiles, stage_bytes
 from .tiles import Tile
 
-_SHARED_BYTES = 227 * 1024 - 512
 _STAGING_BYTES = 4 * 4096
 """Through which a warpgroup's sums leave; see tile_output.h."""
 _MIN_STAGES = 3
@@ -42,18 +41,20 @@ class Wgmma(TiledKernel):
         work_count = declare_tiles(source, problem, operands, tile, resident)
         source.define(GROUPS=groups, STAGES=_stages(problem, operands, tile, groups))
         source.scratch("maps", DType.u8, lambda _: 256 * resident + 128)
-        source.code(_wgmma_macro(problem, operands, tile))
+        promotes = _promotes(problem, operands)
+        width = tile.m if operands.is_packed else tile.n
+        if promotes and width > 128:
+            width //= 2  # The registers hold the tile's sums only one and a half times.
+        is_ragged = operands.is_packed and problem.n % 8 != 0
+        source.define(PROMOTES=promotes, WGMMA_N=width, RAGGED_FACTORS=is_ragged)
+        source.code(_wgmma_macro(problem, operands, width))
 
         def grid(p: GemmProblem) -> Grid:
             threads = 128 * (groups + 1)
             return (min(work_count(p), resident) * threads,), (threads,)
 
-        edits = (
-            (b".target sm_90", b".target sm_90a"),
-            (b"//sm90a ", b""),
-            # setmaxnreg needs to know how many registers the kernel starts with.
-            (b".reqntid", b".minnctapersm 1\n.reqntid"),
-        )
+        # setmaxnreg needs to know how many registers the kernel starts with.
+        edits = (ptx_edits.SM90A, ptx_edits.UNCOMMENT_SM90A, ptx_edits.resident(1))
         return source.launch("gpu/nvidia/wgmma.cl", "wgmma_gemm", grid, binary_edits=edits)
 
 
@@ -62,13 +63,20 @@ def _stages(problem: GemmProblem, operands: Operands, tile: Tile, groups: int) -
     if operands.is_packed:
         units = tile.k_bytes // 2 // packed.UNIT
         stage += 8 * tile.n * units // packed.units_per_piece(problem, units)
-    return min(_MAX_STAGES, (_SHARED_BYTES - groups * _STAGING_BYTES) // round_up(stage, 1024))
+    room = tiles.HOPPER_SHARED_BYTES - groups * _STAGING_BYTES
+    return min(_MAX_STAGES, room // round_up(stage, 1024))
 
 
-def _wgmma_macro(problem: GemmProblem, operands: Operands, tile: Tile) -> str:
-    """`wgmma(sums, a, b)`. It names every register of the sums, so it has to be generated."""
+def _promotes(problem: GemmProblem, operands: Operands) -> bool:
+    return operands.is_fp8 and problem.accumulation != "any"
+
+
+def _wgmma_macro(problem: GemmProblem, operands: Operands, width: int) -> str:
+    """`wgmma(sums, a, b, adds)`, which overwrites the sums unless `adds`.
+
+    It names every register of the sums, so it has to be generated.
+    """
     a, b = operands.src, operands.weights
-    width = tile.m if operands.is_packed else tile.n
     count = width // 2
     if operands.is_packed:
         a_text = "{" + ", ".join(f"%{count + i}" for i in range(4)) + f"}}, %{count + 4}"
@@ -86,7 +94,9 @@ def _wgmma_macro(problem: GemmProblem, operands: Operands, tile: Tile) -> str:
     types = f"{'s32' if problem.sums_integers else 'f32'}.{a.ptx_type}.{b.ptx_type}"
     registers = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f"SUM_REGISTER((sums)[{i}])" for i in range(count))
+    adds = count + (5 if operands.is_packed else 2)
     return (
-        f'#define wgmma(sums, a, b) __asm__ volatile(SM90A "wgmma.mma_async.sync.aligned.{shape}.'
-        f'{types} {{{registers}}}, {a_text}, 1{options};\\n" : {outputs} : {inputs})'
+        f'#define wgmma(sums, a, b, adds) __asm__ volatile(SM90A "{{ .reg .pred p; '
+        f"setp.ne.u32 p, %{adds}, 0; wgmma.mma_async.sync.aligned.{shape}.{types} "
+        f'{{{registers}}}, {a_text}, p{options}; }}\\n" : {outputs} : {inputs}, "r"(adds))'
     )

@@ -1,0 +1,10 @@
+"""Changes to compiled PTX, for what OpenCL C cannot say."""
+
+SM90A = (b".target sm_90", b".target sm_90a")
+UNCOMMENT_SM90A = (b"//sm90a ", b"")
+"""See hopper.h."""
+
+
+def resident(groups: int) -> tuple[bytes, bytes]:
+    """Gives a kernel the registers with which `groups` work-groups fit a multiprocessor."""
+    return b".reqntid", b".minnctapersm %d\n.reqntid" % groups

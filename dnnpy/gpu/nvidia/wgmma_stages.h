@@ -1,0 +1,67 @@
+// How a warpgroup of wgmma.cl multiplies a stage: `multiply_stage`, for packed or dense weights.
+//
+// It may return while its last wgmmas still run. `previous` is the empty barrier of the stage before,
+// or 0, and is signalled once that stage has been read.
+
+#if PACKED
+// How many units are multiplied in one group of wgmmas. A stage needs two groups at least, since the
+// registers of one are being read while the next is dequantized.
+#define BURST (ROWS == 1 && UNITS >= 4 ? 2 : 1)
+
+INLINE void multiply_stage(sum_t* sums, sum_t* unused, Ring ring, int warp, uint previous) {
+    const uint tokens = matrix_descriptor(stage_address(ring));
+    barrier_wait(full_barrier(ring), ring.lap);
+    uint8 words[UNITS], factors;
+    UNROLL for (int u = 0; u < UNITS; u++) words[u] = load_unit(stage_address(ring) + A_BYTES, warp, u);
+    UNROLL for (int first = 0; first < UNITS; first += BURST) {
+        uint4 weights[BURST * 2 * ROWS];
+        UNROLL for (int i = 0; i < BURST * 2 * ROWS; i++) {
+            const int u = first + i / (2 * ROWS);
+            if (i % (2 * ROWS) == 0 && u % PIECE == 0) factors = load_factors(stage_factors(ring), u / PIECE, warp);
+            weights[i] = dequantize(words[u], factors, i % ROWS, i / ROWS % 2);
+            // Finished before the fence, or the compiler serializes the wgmmas.
+            __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
+        }
+        wgmma_fence();
+        UNROLL for (int i = 0; i < BURST * 2 * ROWS; i++) {
+            const int byte = first * 64 + i / ROWS * 32;
+            wgmma(sums + i % ROWS * TILE_M / 2, weights[i], tokens + (byte / 128 * TILE_M * 128 + byte % 128) / 16, 1);
+        }
+        wgmma_commit();
+        wgmma_wait(1);
+        if (first == 0 && previous) signal(previous);
+    }
+}
+#else
+// Columns n .. n + WGMMA_N of the tile. Unless `adds`, it overwrites the sums.
+INLINE void start_products(sum_t* sums, uint a, uint b, int n, bool adds) {
+    wgmma_fence();
+    UNROLL for (int i = 0; i < 4; i++)
+        wgmma(sums, a + i * (A_TRANSPOSED ? 2048 : 32) / 16, b + (n * 128 + i * (B_TRANSPOSED ? 2048 : 32)) / 16,
+              (uint)(adds || i));
+    wgmma_commit();
+}
+
+// The fp8 tensor cores keep about 14 bits of a sum. With PROMOTES they sum only one stage, in `part`,
+// and f32 adds up the stages.
+INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint previous) {
+    const uint a = matrix_descriptor(stage_address(ring) + warp / 4 * 64 * 128);
+    const uint b = matrix_descriptor(stage_address(ring) + A_BYTES);
+#if PROMOTES
+    if (previous) signal(previous);
+    barrier_wait(full_barrier(ring), ring.lap);
+    UNROLL for (int n = 0; n < TILE_N; n += WGMMA_N) {
+        start_products(part, a, b, n, false);
+        wgmma_wait(0);
+        pin(part, WGMMA_N / 2);
+        UNROLL for (int i = 0; i < WGMMA_N / 2; i++) sums[n / 2 + i] += part[i];
+        pin(sums + n / 2, WGMMA_N / 2);
+    }
+#else
+    barrier_wait(full_barrier(ring), ring.lap);
+    start_products(sums, a, b, 0, true);
+    wgmma_wait(1);
+    if (previous) signal(previous);
+#endif
+}
+#endif
