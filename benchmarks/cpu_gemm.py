@@ -3,8 +3,8 @@
     python benchmarks/cpu_gemm.py [--rounds 7] [--device cpu] [--only f32|u4|layers] [--src f32]
 
 CLBlast takes part if it is installed, and oneDNN if DNNPY_ONEDNN names libdnnl. Contenders take
-turns, so that a busy spell hits them all; each figure is a median over the rounds. PyTorch always
-gets bf16 activations, which its int4 kernel is made for.
+turns, so that a busy spell hits them all; each figure is a median over the rounds. PyTorch's int4
+kernel is made for bf16 activations, so it runs with those, and also with dnnpy's if they differ.
 """
 
 import argparse
@@ -31,7 +31,8 @@ TURN_SECONDS = 0.05
 # Long enough for the last contender's threads to stop spinning. OpenBLAS's spin the longest.
 REST_SECONDS = {"numpy": 0.2}
 # Largest error over the root mean square of the result. PyTorch's result is bf16.
-TOLERANCES = {"torch": 3e-2}
+TOLERANCES = {"torch": 3e-2, "torch f16": 4e-3}
+OTHER_TYPES = {"f16": torch.float16, "f32": torch.float32}
 
 
 def dnnpy_contender(
@@ -116,10 +117,10 @@ def int4(
     torch_weights = torch._convert_weight_to_int4pack_for_cpu(
         torch.tensor(codes.T).int().contiguous(), 1
     )
-    torch_parameters = torch.tensor(np.stack([scales, (8 - zero_points) * scales], -1)).bfloat16()
+    parameters = torch.tensor(np.stack([scales, (8 - zero_points) * scales], -1))
 
-    def torch_contender(src: np.ndarray) -> Contender:
-        activations = torch.tensor(src).bfloat16()
+    def torch_contender(src: np.ndarray, dtype: torch.dtype) -> Contender:
+        activations, torch_parameters = torch.tensor(src).to(dtype), parameters.to(dtype)
 
         def run() -> torch.Tensor:
             return torch._weight_int4pack_mm_for_cpu(
@@ -141,9 +142,11 @@ def int4(
         values |= {"weights_scales": scales, "weights_zero_points": zero_points}
         entrants = {
             "dnnpy": dnnpy_contender(stream, pd, values),
-            "torch": torch_contender(src),
+            "torch": torch_contender(src, torch.bfloat16),
             "oneDNN": onednn(src, codes, (scales, zero_points)),
         }
+        if options.src != "bf16":
+            entrants[f"torch {options.src}"] = torch_contender(src, OTHER_TYPES[options.src])
         race(f"{options.src}:u4 {m}x{k}x{n}", src @ weights, entrants, options.rounds)
 
 

@@ -50,7 +50,8 @@ DENSE = {
     "s8 4096³": ((_CUBE, "s8", "s32", True), {}, ("_int_mm", lambda: torch._int_mm)),
     "s8 4096³, row-major weights": ((_CUBE, "s8", "s32"), {}, ("_int_mm", lambda: torch._int_mm)),
     "fp8 4096³": (_FP8, {}, ("_scaled_mm", _scaled_mm)),
-    "fp8 4096³, relaxed": (_FP8, {"accumulation": "relaxed"}, _FAST_SCALED_MM),
+    "fp8 4096³, relaxed": (_FP8, {"accumulation": "relaxed"}, ("_scaled_mm", _scaled_mm)),
+    "fp8 4096³, any": (_FP8, {"accumulation": "any"}, _FAST_SCALED_MM),
     "attention, Q Kᵀ": (((32, 2048, 128, 2048), "f16", None, True), {}, ("bmm", lambda: torch.bmm)),
     "attention, P V": (((32, 2048, 2048, 128), "f16"), {}, ("bmm", lambda: torch.bmm)),
 }

@@ -64,7 +64,8 @@ def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     long = tile._replace(teams=(32 - 8 * octets) // resident, resident=resident)
     short = long._replace(teams=(40 - 8 * octets) // resident, units=max(1, tile.units // 2))
     # A lone work-group ends sooner with more warps; several want more loads in flight.
-    for tile in (short, long) if load == 1 else (long, short):
+    prefers_short = load == 1 or short.units == long.units or _has_bulky_parameters(problem)
+    for tile in (short, long) if prefers_short else (long, short):
         yield _with_work_for_every_team(problem, tile)
 
 
@@ -73,8 +74,11 @@ def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     if facts.nvidia_sm != 90 or not packed.wants_packing(problem) or not _has_token_lines(problem):
         return
     octets = ceil_div(problem.rows, 8 * ceil_div(problem.rows, 32))
-    warps = (24, 16, 12, 12)[octets - 1]
-    tile = DecodeTile(octets, 1, 1, _long_step(problem), True, splits, 1)
+    # The most warps and the longest step that do not spill.
+    warps, units = (24, 16, 12, 12)[octets - 1], _long_step(problem)
+    if _has_bulky_parameters(problem):
+        warps, units = (16, 12, 12, 12)[octets - 1], units if octets <= 2 else 2
+    tile = DecodeTile(octets, 1, 1, units, True, splits, 1)
     widths = (tile._replace(strips=strips) for strips in range(1, _WIDEST + 1))
     fitting = (wide for wide in widths if _load(problem, facts, wide) == 1)
     tile = next(fitting, tile._replace(strips=4, resident=max(1, warps // 8)))
@@ -86,6 +90,15 @@ def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
 def _long_step(problem: GemmProblem) -> int:
     """The units that fill 16 registers."""
     return 16 // problem.weights.dtype.bits
+
+
+def _has_bulky_parameters(problem: GemmProblem) -> bool:
+    """Whether a long step's scales and zero points take more than three registers."""
+    units = _long_step(problem)
+    bits = sum(
+        problem.views[name].dtype.bits for name in packed.PARAMETERS if name in problem.views
+    )
+    return units // packed.units_per_piece(problem, units) * ceil_div(bits, 8) > 3
 
 
 def _with_work_for_every_team(problem: GemmProblem, tile: DecodeTile) -> DecodeTile:

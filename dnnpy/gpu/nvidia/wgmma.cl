@@ -34,7 +34,10 @@
 #define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
 
 // Three warpgroups share 504 registers. Factors of a ragged N are loaded one by one, which takes more.
-#if RAGGED_FACTORS
+#if PACKED && SUM_COUNT <= 64
+#define FILLING_REGISTERS 120
+#define SUMMING_REGISTERS 192
+#elif RAGGED_FACTORS
 #define FILLING_REGISTERS 56
 #define SUMMING_REGISTERS 224
 #else

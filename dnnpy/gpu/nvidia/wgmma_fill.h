@@ -42,6 +42,12 @@ INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
 #error "a warp of prepare_factors could run two laps ahead, which a barrier's parity cannot show"
 #endif
 
+// In a round, each lane prepares 8 columns of a piece.
+#define ROUNDS CEIL_DIV(PIECES * TILE_N, 256)
+#define ROUNDS_AT_ONCE (FILLING_REGISTERS < 120 || RAGGED_FACTORS ? 1 : ROUNDS < 4 ? ROUNDS : 4)
+#define round_piece(round) ((32 * (round) + lane) / (TILE_N / 8))
+#define round_column(round) ((32 * (round) + lane) % (TILE_N / 8) * 8)
+
 // Three warps take turns, so that three stages' loads are in flight.
 INLINE void prepare_factors(PARAMS, Ring ring, int turn) {
     const int lane = get_local_id(0) % 32;
@@ -52,11 +58,15 @@ INLINE void prepare_factors(PARAMS, Ring ring, int turn) {
             turn = turn == 2 ? 0 : turn + 1;
             if (turn) continue;
             local uchar* factors = stage_factors(ring);
-            NO_UNROLL for (int i = lane; i < CEIL_DIV(PIECES * TILE_N, 256) * 32; i += 32) {
-                const int piece = i / (TILE_N / 8), column = i % (TILE_N / 8) * 8;
-                const uint16 words = find_factors(ARGS, work.b, step * TILE_K + piece * PIECE * 32, work.n + column);
+            NO_UNROLL for (int first = 0; first < ROUNDS; first += ROUNDS_AT_ONCE) {
+                uint16 words[ROUNDS_AT_ONCE];
+                UNROLL for (int i = 0; i < ROUNDS_AT_ONCE; i++)
+                    words[i] = find_factors(ARGS, work.b, step * TILE_K + round_piece(first + i) * PIECE * 32,
+                                            work.n + round_column(first + i));
                 barrier_wait(empty_barrier(ring), ring.lap ^ 1);
-                if (piece < PIECES) store_factors(factors, piece, column, words);
+                UNROLL for (int i = 0; i < ROUNDS_AT_ONCE; i++)
+                    if (round_piece(first + i) < PIECES)
+                        store_factors(factors, round_piece(first + i), round_column(first + i), words[i]);
             }
             sync_warp();
             signal(full_barrier(ring));
