@@ -117,3 +117,14 @@ def test_assembles_without_spills(sm, impl, name, tmp_path):
         report = ptxas.assemble(text, sm, tmp_path)
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
         assert "serialized" not in report
+
+
+@pytest.mark.skipif(not ptxas.IS_AVAILABLE, reason="needs clang-15, libclc-15 and ptxas")
+def test_a_ring_of_many_small_stages_fits_shared_memory(tmp_path):
+    """Ten stages of this tile, and the staging area, would take exactly 226 KB."""
+    lowering = ptxas.lower(90, **quantized(64, 4096, 4096), impl="wgmma")
+    kernel, problem, facts = lowering.selection.ranked[0], lowering.folded, lowering.policy.facts
+    operands = choose_operands(problem, facts, has_fp8=True)
+    launch = kernel.gemm_launch(problem, facts, operands, tiles.Tile(64, 64, 256, 1))
+    declared = int(re.search(r"(\d+) bytes smem", ptxas.assemble(launch.text, 90, tmp_path))[1])
+    assert 200 * 1024 < declared <= 226 * 1024

@@ -9,7 +9,8 @@ from ..._device_facts import DeviceFacts
 from ..._extents import RUNTIME, ceil_div
 from ..problem import GemmProblem
 
-HOPPER_SHARED_BYTES = 227 * 1024 - 512
+HOPPER_SHARED_BYTES = 225 * 1024
+"""Of 227 KB, since aligning an array can take one more, and wgmma's barriers part of another."""
 _LEAST_SPLIT_BYTES = 1024
 """A shorter part of K saves less time than adding up the parts takes."""
 _READ_RATE = 23_500
@@ -69,11 +70,15 @@ WGMMA_PACKED = (
     Shape(32, 256, 256, 2.6, 0.95, 3.1),
     Shape(64, 128, 256, 1.88, 0.95, 3.1),
     Shape(64, 256, 256, 3.16, 1.9, 3.8),
+    Shape(96, 64, 256, 1.37, 0.71, 2.7),
     Shape(96, 128, 256, 2.25, 1.42, 3.5),
     Shape(96, 256, 256, 3.88, 2.85, 4.6),
+    Shape(128, 64, 256, 1.6, 0.95, 2.9),
     Shape(128, 128, 256, 2.6, 1.9, 3.8),
     Shape(128, 256, 256, 4.92, 3.8, 5.3),
+    Shape(160, 64, 256, 1.88, 1.19, 3.1),
     Shape(160, 128, 256, 3.05, 2.38, 4.2),
+    Shape(192, 64, 256, 2.14, 1.42, 3.3),
     Shape(192, 128, 256, 3.67, 2.85, 4.6),
     Shape(224, 128, 128, 4.22, 3.32, 4.9),
     Shape(256, 128, 128, 4.9, 3.8, 5.3),

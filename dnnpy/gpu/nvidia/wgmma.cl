@@ -33,8 +33,9 @@
 #define STAGE_BYTES (A_BYTES + B_BYTES + (FACTOR_BYTES + 1023) / 1024 * 1024)
 #define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
 
-// Three warpgroups share 504 registers. Factors of a ragged N are loaded one by one, which takes more.
-#if PACKED && SUM_COUNT <= 64
+// Three warpgroups share 504 registers. The first needs more to load several rounds of factors at once
+// (wgmma_fill.h), or those of a ragged N one by one.
+#if FACTOR_BYTES > 2048 && SUM_COUNT <= 64
 #define FILLING_REGISTERS 120
 #define SUMMING_REGISTERS 192
 #elif RAGGED_FACTORS
