@@ -2,7 +2,7 @@
 
 from dnnpy import Attr, Quant
 from dnnpy import MemoryDesc as Desc
-from dnnpy.post_ops import Binary, Eltwise, Sum
+from dnnpy.post_ops import Binary, Eltwise, Prelu, Select, Sum
 
 
 def quantized(
@@ -77,6 +77,11 @@ DENSE = {
     "f16 long K": dense(48, 8192, 64),
     "f16 many tiles": dense(2100, 136, 2600),
     "f16 fused": dense(140, 256, 384, post_ops=fused(140, 384)["post_ops"]),
+    "f16 narrow operands": dense(
+        150, 136, 200, "f16:f16:f32",
+        post_ops=[Binary("add", Desc((150, 200), "s4")), Binary("mul", Desc((150, 1), "s8")),
+                  Select(Desc((150, 200), "bf16", "ba"), Desc((150, 200), "s8")), Prelu(2)],
+    ),
     "f16 to u4": dense(70, 64, 72, "f16:f16:u4"),
     "tf32": dense(150, 300, 140, "f32:f32:f32", fpmath="tf32"),
     "s8 exact": dense(200, 2048, 300, "u8:s8:s32", (None, "ba", None)),

@@ -96,6 +96,7 @@ def test_every_wgmma_tile_has_a_stage_for_each_warp_that_prepares_factors(weight
 ASSEMBLED = [
     (80, "mma_decode", "u4 fused"),
     (90, "mma_decode", "u8 bf16"),
+    (90, "mma_decode", "s4 symmetric"),
     (89, "mma_decode", "mxfp4"),
     (80, "mma_decode", "bf16 few tokens"),
     (80, "mma", "u4 ragged prompt"),
@@ -104,6 +105,7 @@ ASSEMBLED = [
     (80, "mma", "tf32"),
     (90, "wgmma", "u4 many tiles"),
     (90, "wgmma", "s8"),
+    (90, "wgmma", "f16 narrow operands"),
     (90, "wgmma", "f16 many tiles"),
     (90, "wgmma", "s8 exact"),
     (90, "wgmma", "mxfp8"),

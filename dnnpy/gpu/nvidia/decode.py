@@ -41,7 +41,7 @@ class MmaDecode(TunableGemm[DecodeTile]):
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
         if problem.rows <= _FEW_ROWS:
             return None
-        if facts.nvidia_sm != 90 or not packed.wants_packing(problem):
+        if not decode_tiles.can_share_tokens(problem, facts):
             return f"M={problem.rows} is above {_FEW_ROWS}: it would reread the weights"
         own = min(decode_tiles.ranked(problem, facts).values())
         tiled = tiles.ranked(tiles.WGMMA_PACKED, problem, facts, 2, facts.compute_units)

@@ -55,6 +55,14 @@ def ranked(problem: GemmProblem, facts: DeviceFacts) -> Mapping[DecodeTile, floa
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
+def can_share_tokens(problem: GemmProblem, facts: DeviceFacts) -> bool:
+    """It takes more shared memory than GPUs before Hopper are known to give OpenCL."""
+    src = problem.src
+    is_strided = src.stride(-1) == 1 and src.stride(-2) is not None
+    has_lines = is_strided and src.is_aligned(-1, 8) and problem.k % 8 == 0
+    return has_lines and facts.nvidia_sm == 90 and packed.wants_packing(problem)
+
+
 def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
     """One strip each, and as many work-groups on a multiprocessor as make a single wave."""
     octets = min(2, ceil_div(problem.rows, 8))
@@ -71,7 +79,7 @@ def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
 
 def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
     """One work-group on each multiprocessor, as narrow as makes a single wave."""
-    if facts.nvidia_sm != 90 or not packed.wants_packing(problem) or not _has_token_lines(problem):
+    if not can_share_tokens(problem, facts):
         return
     octets = ceil_div(problem.rows, 8 * ceil_div(problem.rows, 32))
     # The most warps and the longest step that do not spill.
@@ -140,9 +148,3 @@ def _time(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> float:
     joining = _JOIN + _JOINED_SUM * results * (tile.splits - 1) if tile.splits > 1 else 0
     looping = tiles.overlapped(multiplying, tiles.reading_time(problem, facts))
     return start + looping + _RESULT * results + joining
-
-
-def _has_token_lines(problem: GemmProblem) -> bool:
-    src = problem.src
-    is_strided = src.stride(-1) == 1 and src.stride(-2) is not None
-    return is_strided and src.is_aligned(-1, 8) and problem.k % 8 == 0

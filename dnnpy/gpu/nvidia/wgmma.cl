@@ -35,7 +35,8 @@
 
 // Three warpgroups share 504 registers. The first needs more to load several rounds of factors at once
 // (wgmma_fill.h), or those of a ragged N one by one.
-#if FACTOR_BYTES > 2048 && SUM_COUNT <= 64
+#define GATHERS_ROUNDS (FACTOR_BYTES > 2048 && SUM_COUNT <= 64 && !RAGGED_FACTORS)
+#if GATHERS_ROUNDS
 #define FILLING_REGISTERS 120
 #define SUMMING_REGISTERS 192
 #elif RAGGED_FACTORS
@@ -127,7 +128,7 @@ INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
 kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_gemm(PARAMS) {
     local uchar stages[STAGES * STAGE_BYTES + WARPS * 4096 + STAGES * 16] __attribute__((aligned(1024)));
     const int warp = warp_index();
-    // Or the compiler would work the address out again in every stage, from a slow special register.
+    // Without `uniform`, the compiler works the address out in every stage, from a slow special register.
     Ring ring = {uniform(shared_address(stages)), 0, 0};
     global uchar* maps = maps_ptr + (-(size_t)maps_ptr & 127) + get_group_id(0) * 256;
 

@@ -14,7 +14,7 @@ from .tiles import Tile
 _STAGING_BYTES = 4 * 4096
 """Through which a warpgroup's sums leave; see tile_output.h."""
 _MIN_STAGES = 3
-"""See `prepare_factors` in wgmma.cl."""
+"""See `prepare_factors` in wgmma_fill.h."""
 _MAX_STAGES = 16
 
 

@@ -44,7 +44,7 @@ INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
 
 // In a round, each lane prepares 8 columns of a piece.
 #define ROUNDS CEIL_DIV(PIECES * TILE_N, 256)
-#define ROUNDS_AT_ONCE (FILLING_REGISTERS < 120 || RAGGED_FACTORS ? 1 : ROUNDS < 4 ? ROUNDS : 4)
+#define ROUNDS_AT_ONCE (!GATHERS_ROUNDS ? 1 : ROUNDS < 4 ? ROUNDS : 4)
 #define round_piece(round) ((32 * (round) + lane) / (TILE_N / 8))
 #define round_column(round) ((32 * (round) + lane) % (TILE_N / 8) * 8)
 
