@@ -11,6 +11,7 @@ from runtime_harness import run_python
 import dnnpy as dnn
 from dnnpy import RUNTIME, Memory
 from dnnpy.gpu.gemm_kernels import GEMM
+from dnnpy.gpu.problem import ROW_BUCKETS
 
 BATCHES = (1, 7, 240, 241, 300)
 FEATURES = ((151, 45), (152, 40), (192, 72))
@@ -33,13 +34,15 @@ def test_every_kernel_at_every_batch(engine, stream, rng, impl, name):
 def announced_kernel(pd, batch):
     """What explain() says will run. It names the top of each range in which the kernel changes."""
     picks = re.findall(r"chose (\S+)(?: as M nears (\d+))?", pd.explain())
-    return next(name for name, top in reversed(picks) if batch > int(top or 0) // 2)
+    own_top = next(rows for rows in ROW_BUCKETS if batch <= rows)
+    return next(name for name, top in reversed(picks) if int(top or 0) <= own_top)
 
 
-@pytest.mark.parametrize("impl", [None, "generic"])
-def test_batches_1_to_300_build_nothing_after_create(engine, stream, rng, caplog, impl):
-    pd = typed_layer(engine, "int4", RUNTIME, 256, 72, impl)
-    longest = typed_layer(engine, "int4", 300, 256, 72, impl).args
+@pytest.mark.parametrize(("impl", "outputs"), [(None, 2056), ("generic", 72)])
+def test_batches_1_to_300_build_nothing_after_create(engine, stream, rng, caplog, impl, outputs):
+    """The layer is wide enough for its kernel to change on the way, on Hopper too."""
+    pd = typed_layer(engine, "int4", RUNTIME, 256, outputs, impl)
+    longest = typed_layer(engine, "int4", 300, 256, outputs, impl).args
     values = random_arguments(rng, longest)
     args = {name: Memory.from_numpy(engine, values[name], desc) for name, desc in longest.items()}
     src, weights = values["src"], dequantized(values, pd.attr, "weights").T
@@ -50,14 +53,16 @@ def test_batches_1_to_300_build_nothing_after_create(engine, stream, rng, caplog
     dnn.set_verbose("profile_exec")
     try:
         for batch in range(1, 301):
-            dst = Guarded(engine, dnn.MemoryDesc((batch, 72), "f16"))
+            dst = Guarded(engine, dnn.MemoryDesc((batch, outputs), "f16"))
             rows = {"src": args["src"].submemory((batch, 256), (0, 0)), "dst": dst.memory}
             primitive.execute(stream, **args | rows)
             result = dst.memory.numpy().astype(np.float64)
             assert_within(result, exact[:batch], error[:batch], values, pd.attr, "f16")
             dst.check_surroundings(result)
             picked.add(kernel := announced_kernel(pd, batch))
-            assert re.search(f",exec,.*,{kernel},.*,mb{batch}ic256oc72,", caplog.messages[-1])
+            assert re.search(
+                f",exec,.*,{kernel},.*,mb{batch}ic256oc{outputs},", caplog.messages[-1]
+            )
     finally:
         dnn.set_verbose("error")
     assert engine.programs_built == built

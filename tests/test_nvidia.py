@@ -54,6 +54,8 @@ def test_tiled(gpu_stream, rng, name, impl):
         ("wgmma", quantized(270, 2200, 300)),
         ("wgmma", quantized(270, 2200, 300, "bf16", "u8", group=32, scale="f32")),
         ("wgmma", dense(150, 2200, 296)),
+        ("wgmma", dense(152, 2200, 301, tags=("ba", "ba", None))),
+        ("wgmma", quantized(333, 1100, 320, tag="any", **fused(333, 320))),
         ("wgmma", dense(270, 520, 600, post_ops=fused(270, 600)["post_ops"])),
     ],
 )

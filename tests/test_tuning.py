@@ -59,7 +59,7 @@ def test_a_clear_winner_is_kept_and_used(engine, two_tiles, monkeypatch, rng, ti
 
 def test_a_runtime_m_is_tuned_for_every_range(engine, two_tiles):
     results = dnn.tune(describe(engine, dnn.RUNTIME))
-    assert len(results) == len(stored_tiles(engine)) == 11
+    assert len(results) == len(stored_tiles(engine)) == 14
     assert all(0 < result.time <= result.built_in_time for result in results)
 
 

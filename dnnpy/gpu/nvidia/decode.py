@@ -43,7 +43,7 @@ class MmaDecode(TunableGemm[DecodeTile]):
             return None
         if not decode_tiles.can_share_tokens(problem, facts):
             return f"M={problem.rows} is above {_FEW_ROWS}: it would reread the weights"
-        own = min(decode_tiles.ranked(problem, facts).values())
+        own = decode_tiles.single_wave_time(problem, facts)
         tiled = tiles.ranked(tiles.WGMMA_PACKED, problem, facts, 2, facts.compute_units)
         if own > min(tiled.values()) + _HEAD_START:
             return f"M={problem.rows} is too many tokens for weights of {problem.k} x {problem.n}"

@@ -1,5 +1,6 @@
 """How the decode kernel may divide a problem, and how long each way takes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -53,6 +54,13 @@ def ranked(problem: GemmProblem, facts: DeviceFacts) -> Mapping[DecodeTile, floa
             if splits == 1 or _can_split(problem, facts, tile):
                 times[tile] = _time(problem, facts, tile)
     return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def single_wave_time(problem: GemmProblem, facts: DeviceFacts) -> float:
+    """The best time with all work-groups at once. The estimates leave out what more waves cost."""
+    times = ranked(problem, facts)
+    at_once = (times[tile] for tile in times if _is_one_wave(problem, facts, tile))
+    return min(at_once, default=math.inf)
 
 
 def can_share_tokens(problem: GemmProblem, facts: DeviceFacts) -> bool:
@@ -123,13 +131,17 @@ def _load(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> int:
     return ceil_div(_groups(problem, tile), facts.compute_units)
 
 
+def _is_one_wave(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bool:
+    return _load(problem, facts, tile) <= tile.resident
+
+
 def _can_split(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bool:
     """In every call, all parts must run at once and their sums fit the mailbox."""
     if problem.batch == RUNTIME or problem.rows >= ROW_BUCKETS[-1]:
         return False  # Nothing bounds the size of a call.
     words = _groups(problem, tile) * 8 * tile.octets * 32 * tile.strips
-    is_one_wave = _load(problem, facts, tile) <= tile.resident
-    return is_one_wave and words <= MAILBOX_WORDS and problem.k >= 256 * tile.splits
+    is_long = problem.k >= 256 * tile.splits
+    return is_long and _is_one_wave(problem, facts, tile) and words <= MAILBOX_WORDS
 
 
 def _time(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> float:

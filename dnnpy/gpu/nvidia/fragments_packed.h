@@ -13,7 +13,7 @@
 #define ROWS (WARP_N / 16)
 #define CHUNK_M (ROWS == 1 && TILE_M % 64 == 0 ? 64 : 32)
 #define CHUNK_N WARP_N
-#define CHUNKS (TILE_M / CHUNK_M)
+#define CHUNKS CEIL_DIV(TILE_M, CHUNK_M)
 #define CHUNK_STEP_M CHUNK_M
 #define CHUNK_STEP_N 0
 
@@ -30,6 +30,7 @@ INLINE int chunk_offset(int row, int column) {
 INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int lane) {
     const int g = lane / 4, t = lane % 4;
     UNROLL for (int i = 0; i < CHUNK_M / 4; i++) {
+        if (chunk * CHUNK_M + i / 2 * 8 >= TILE_M) continue;
         const float* upper = sums + chunk * CHUNK_M / 2 + i / 2 * 4 + i % 2;
         local uchar* to = staging + chunk_offset(i / 2 * 8 + 2 * t + i % 2, 2 * ROWS * g);
 #if ROWS == 2

@@ -8,6 +8,8 @@
 #define TILES_N CEIL_DIV(N, TILE_N)
 #define WORK_COUNT (WHOLE_TILES + (BATCH * TILES_M * TILES_N - WHOLE_TILES) * SPLITS)
 #define K_STEPS CEIL_DIV(K, TILE_K)
+// A tile's last chunk (tile_output.h) may reach below it.
+#define bottom_of(work) min(M, (work).m + TILE_M)
 #define BAND (2048 / TILE_M)
 
 typedef struct {

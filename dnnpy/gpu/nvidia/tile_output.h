@@ -32,8 +32,9 @@ INLINE dst_t8 whole_run(PARAMS, sum_t8 sums, Sides sides, int b, int m, int n) {
 #endif
 }
 
-INLINE void finish_run(PARAMS, sum_t8 sums, int b, int m, int n) {
-    if (m >= M || n >= N) return;
+INLINE void finish_run(PARAMS, sum_t8 sums, Work work, int m, int n) {
+    const int b = work.b;
+    if (m >= bottom_of(work) || n >= N) return;
     if (N % 8 == 0 || n + 8 <= N) {
         dst_put8(b, m, n, whole_run(ARGS, sums, fetch_sides(ARGS, b, m, n), b, m, n));
         return;
@@ -62,10 +63,10 @@ INLINE void meet(global uint* counter, uint splits) {
 }
 
 // Finishes runs `first`, `first + step` and so on. It rotates them, to keep one copy of the epilogue.
-INLINE void finish_runs(PARAMS, sum_t8 runs[RUNS_PER_CHUNK], int b, int2 corner, int first, int step) {
+INLINE void finish_runs(PARAMS, sum_t8 runs[RUNS_PER_CHUNK], Work work, int2 corner, int first, int step) {
     const int lane = fresh_lane();
     NO_UNROLL for (int i = 0, run = first; i < RUNS_PER_CHUNK && run < RUNS; i++, run += step) {
-        finish_run(ARGS, runs[0], b, corner.x + run_place(lane, run).x, corner.y + run_place(lane, run).y);
+        finish_run(ARGS, runs[0], work, corner.x + run_place(lane, run).x, corner.y + run_place(lane, run).y);
         UNROLL for (int j = 1; j < RUNS_PER_CHUNK; j++) runs[j - 1] = runs[j];
     }
 }
@@ -85,19 +86,19 @@ INLINE void add_up_splits(PARAMS, global const sum_t4* parts, Work work, int2 co
             UNROLL for (int s = 0; s < SPLITS_AT_ONCE; s++)
                 UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) totals[i] += as_sum_t8(loaded[s][i]);
         }
-        finish_runs(ARGS, totals, work.b, corner, first, SPLITS);
+        finish_runs(ARGS, totals, work, corner, first, SPLITS);
     }
 }
 
-#define is_whole(top, left) ((top) + CHUNK_M <= M && (left) + CHUNK_N <= N)
+#define is_whole(work, top, left) ((top) + CHUNK_M <= bottom_of(work) && (left) + CHUNK_N <= N)
 
 // Loads post-op operands before a chunk is staged. Beside their use, the compiler would let each
 // load wait for the one before.
-INLINE void fetch_chunk(PARAMS, Sides sides[RUNS_PER_CHUNK], int b, int top, int left) {
+INLINE void fetch_chunk(PARAMS, Sides sides[RUNS_PER_CHUNK], Work work, int top, int left) {
     const int lane = fresh_lane();
-    if (is_whole(top, left))
+    if (is_whole(work, top, left))
         UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
-            sides[i] = fetch_sides(ARGS, b, top + run_place(lane, i).x, left + run_place(lane, i).y);
+            sides[i] = fetch_sides(ARGS, work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
 }
 
 // `corner` is the first element of warp number `warp`, of WARPS that hold sums.
@@ -106,7 +107,7 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
     const int slot = work.slot * WARPS + warp;
     global sum_t4* parts = (global sum_t4*)partial_ptr + slot * SPLITS * RUNS * 64 + get_local_id(0) % 32;
     Sides sides[RUNS_PER_CHUNK];
-    if (work.splits == 1) fetch_chunk(ARGS, sides, work.b, corner.x, corner.y);
+    if (work.splits == 1) fetch_chunk(ARGS, sides, work, corner.x, corner.y);
     NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         const int top = corner.x + chunk * CHUNK_STEP_M, left = corner.y + chunk * CHUNK_STEP_N;
         if (top >= M || left >= N) break;
@@ -130,15 +131,15 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
                 to[0] = runs[i].lo;
                 to[32] = runs[i].hi;
             }
-        } else if (is_whole(top, left)) {
+        } else if (is_whole(work, top, left)) {
             dst_t8 results[RUNS_PER_CHUNK];
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
                 results[i] = whole_run(ARGS, runs[i], sides[i], work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
                 dst_put8(work.b, top + run_place(lane, i).x, left + run_place(lane, i).y, results[i]);
-            if (chunk + 1 < CHUNKS) fetch_chunk(ARGS, sides, work.b, top + CHUNK_STEP_M, left + CHUNK_STEP_N);
+            if (chunk + 1 < CHUNKS) fetch_chunk(ARGS, sides, work, top + CHUNK_STEP_M, left + CHUNK_STEP_N);
         } else {
-            finish_runs(ARGS, runs, work.b, corner, chunk * RUNS_PER_CHUNK, 1);
+            finish_runs(ARGS, runs, work, corner, chunk * RUNS_PER_CHUNK, 1);
         }
     }
     if (work.splits > 1) {

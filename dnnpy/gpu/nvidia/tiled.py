@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ..._device_facts import DeviceFacts
 from ..._dtypes import DType
-from ..._extents import RUNTIME
+from ..._extents import RUNTIME, round_up
 from ..._memory_desc import MemoryDesc
 from ..epilogue import fetching_epilogue_source
 from ..kernel import Launch
@@ -74,7 +74,8 @@ def declare_tiles(
         source.define(PIECE=packed.units_per_piece(problem, tile_k // packed.UNIT))
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
-    source.scratch("partial", DType.f32, lambda p: schedule(p).split_pieces * tile.m * tile.n)
+    sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
+    source.scratch("partial", DType.f32, lambda p: schedule(p).split_pieces * sums)
     source.mailbox()
     source.late_code(fetching_epilogue_source(problem))
     return lambda p: schedule(p).whole_tiles + schedule(p).split_pieces

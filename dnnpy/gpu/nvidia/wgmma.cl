@@ -9,7 +9,7 @@
 // PACKED: each takes 64 or 128 columns, and dequantizes them into registers while its last wgmma runs.
 //
 // The copy engine reads operand A (src) and B (weights) as lines of bytes: X_LINE_BYTES apart, with
-// K along the line unless X_TRANSPOSED. It supplies zeros beyond M, N and K.
+// K along the line unless X_TRANSPOSED. It supplies zeros beyond K.
 
 #include "gpu/nvidia/hopper.h"
 #include "gpu/nvidia/tile_order.h"
@@ -79,30 +79,15 @@ INLINE void await_setup(void) {
 #include "gpu/nvidia/wgmma_fill.h"
 #include "gpu/nvidia/wgmma_stages.h"
 
-INLINE void make_dense_map(global void* map, local uint* draft, global const void* tensor,
-                           bool transposed, int extent, int k, long line_bytes, int tile) {
-    const uint3 extents = transposed ? (uint3)(extent * ELEMENT_BYTES, k, 1) : (uint3)(k * ELEMENT_BYTES, extent, 1);
-    make_tensor_map(map, draft, tensor, extents, (ulong2)(line_bytes, 16), (uint3)(128, transposed ? 64 : tile, 1));
-}
-
-// Three of the warps that will multiply make the two tensor maps and the barriers.
+// The first four of the warps that will multiply make a tensor map each, and one the barriers too.
 INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int warp) {
-    if (warp == 0) {
-        make_dense_map(maps, draft, A_POINTER, A_TRANSPOSED, M, K, A_LINE_BYTES, TILE_M);
-    } else if (warp == 1) {
-#if PACKED
-        const uint lines = CEIL_DIV(K, 32) * BLOCKS * 4;
-        make_tensor_map(maps + 128, draft, weights_ptr, (uint3)(128, lines, CEIL_DIV(N, 32)),
-                        (ulong2)(128, 128L * lines), (uint3)(128, STRIP_BYTES / 128, TILE_N / 32));
-#else
-        make_dense_map(maps + 128, draft, B_POINTER, B_TRANSPOSED, N, K, B_LINE_BYTES, TILE_N);
-#endif
-    } else if (warp == 2 && get_local_id(0) % 32 < STAGES) {
+    if (warp == WARPS - 1 && get_local_id(0) % 32 < STAGES) {
         const Ring mine = {ring.start, get_local_id(0) % 32, 0};
         barrier_init(full_barrier(mine), FACTOR_BYTES ? 2 : 1);
         barrier_init(empty_barrier(mine), WARPS);
         publish_barriers();
     }
+    if (warp < 4) make_map(ARGS, maps, draft, warp);
 }
 
 INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
@@ -130,7 +115,7 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
     const int warp = warp_index();
     // Without `uniform`, the compiler works the address out in every stage, from a slow special register.
     Ring ring = {uniform(shared_address(stages)), 0, 0};
-    global uchar* maps = maps_ptr + (-(size_t)maps_ptr & 127) + get_group_id(0) * 256;
+    global uchar* maps = maps_ptr + (-(size_t)maps_ptr & 127) + get_group_id(0) * 512;
 
     if (warp < 4) {
 #if GROUPS > 1

@@ -40,7 +40,7 @@ class Wgmma(TiledKernel):
         source = Source(problem, facts)
         work_count = declare_tiles(source, problem, operands, tile, resident)
         source.define(GROUPS=groups, STAGES=_stages(problem, operands, tile, groups))
-        source.scratch("maps", DType.u8, lambda _: 256 * resident + 128)
+        source.scratch("maps", DType.u8, lambda _: 512 * resident + 128)
         promotes = _promotes(problem, operands)
         width = tile.m if operands.is_packed else tile.n
         if promotes and width > 128:

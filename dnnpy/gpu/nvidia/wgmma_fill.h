@@ -1,39 +1,81 @@
-// What the first warpgroup of wgmma.cl does: it fills the ring.
+// How the first warpgroup of wgmma.cl fills the ring, and the tensor maps by which it copies.
 
-INLINE void copy_stages(PARAMS, Ring* ring, global const uchar* maps, Work work) {
+// The copy engine takes several times longer to make up a line of zeros than to copy one. So a tile at
+// the edge of M or N copies only what exists, by a map with a smaller box, or by fewer boxes where
+// the operand is transposed. The rest of the stage keeps what it held, which reaches only dropped sums.
+enum { A_MAP, B_MAP, A_EDGE_MAP, B_EDGE_MAP };
+#define A_GRAIN (A_TRANSPOSED ? 64 : 1)
+#define B_GRAIN (PACKED ? 32 : B_TRANSPOSED ? 64 : 1)
+#define copied_rows(m) min(TILE_M, CEIL_DIV(M - (m), A_GRAIN) * A_GRAIN)
+#define copied_columns(n) min(TILE_N, CEIL_DIV(N - (n), B_GRAIN) * B_GRAIN)
+#define a_map(rows) (!A_TRANSPOSED && (rows) < TILE_M ? A_EDGE_MAP : A_MAP)
+#define b_map(columns) ((PACKED || !B_TRANSPOSED) && (columns) < TILE_N ? B_EDGE_MAP : B_MAP)
+
+INLINE void make_dense_map(global void* map, local uint* draft, global const void* tensor,
+                           bool transposed, int extent, int k, long line_bytes, int lines) {
+    const uint3 extents = transposed ? (uint3)(extent * ELEMENT_BYTES, k, 1) : (uint3)(k * ELEMENT_BYTES, extent, 1);
+    make_tensor_map(map, draft, tensor, extents, (ulong2)(line_bytes, 16), (uint3)(128, transposed ? 64 : lines, 1));
+}
+
+// A whole warp makes map number `which`, unless no tile needs it.
+INLINE void make_map(PARAMS, global uchar* maps, local uint* draft, int which) {
+    const int rows = which == A_MAP ? TILE_M : copied_rows((TILES_M - 1) * TILE_M);
+    const int columns = which == B_MAP ? TILE_N : copied_columns((TILES_N - 1) * TILE_N);
+    if (which % 2 == A_MAP) {
+        if (which == a_map(rows))
+            make_dense_map(maps + 128 * which, draft, A_POINTER, A_TRANSPOSED, M, K, A_LINE_BYTES, rows);
+    } else if (which == b_map(columns)) {
+#if PACKED
+        const uint lines = CEIL_DIV(K, 32) * BLOCKS * 4;
+        make_tensor_map(maps + 128 * which, draft, weights_ptr, (uint3)(128, lines, CEIL_DIV(N, 32)),
+                        (ulong2)(128, 128L * lines), (uint3)(128, STRIP_BYTES / 128, columns / 32));
+#else
+        make_dense_map(maps + 128 * which, draft, B_POINTER, B_TRANSPOSED, N, K, B_LINE_BYTES, columns);
+#endif
+    }
+}
+
+// `acquired` has a bit for each map that was used before.
+INLINE global const uchar* use_map(global const uchar* maps, int which, uint* acquired) {
+    if (!(*acquired >> which & 1)) acquire_map(maps + 128 * which);
+    *acquired |= 1 << which;
+    return maps + 128 * which;
+}
+
+INLINE void copy_stages(PARAMS, Ring* ring, global const uchar* maps, uint* acquired, Work work) {
     const int a_matrix = A_MATRIX_BYTES(work.b) / 16, b_matrix = B_MATRIX_BYTES(work.b) / 16;
+    const int rows = copied_rows(work.m), columns = copied_columns(work.n);
+    global const uchar* from_a = use_map(maps, a_map(rows), acquired);
+    global const uchar* from_b = use_map(maps, b_map(columns), acquired);
     NO_UNROLL for (int step = work.first_step; step < work.end_step; step++, advance(ring)) {
         const uint a = stage_address(*ring), b = a + A_BYTES, full = full_barrier(*ring);
         const int k = step * TILE_K;
         barrier_wait(empty_barrier(*ring), ring->lap ^ 1);
-        barrier_arrive_expecting(full, A_BYTES + B_BYTES);
+        barrier_arrive_expecting(full, A_BYTES / TILE_M * rows + B_BYTES / TILE_N * columns);
 #if PACKED
-        copy_box(b, maps + 128, (int4)(0, step * (STRIP_BYTES / 128), work.n / 32, b_matrix), full);
+        copy_box(b, from_b, (int4)(0, step * (STRIP_BYTES / 128), work.n / 32, b_matrix), full);
 #elif B_TRANSPOSED
         UNROLL for (int n = 0; n < TILE_N; n += 64)
-            copy_box(b + n * 128, maps + 128, (int4)((work.n + n) * 2, k, 0, b_matrix), full);
+            if (n < columns) copy_box(b + n * 128, from_b, (int4)((work.n + n) * 2, k, 0, b_matrix), full);
 #else
-        copy_box(b, maps + 128, (int4)(step * 128, work.n, 0, b_matrix), full);
+        copy_box(b, from_b, (int4)(step * 128, work.n, 0, b_matrix), full);
 #endif
 #if A_TRANSPOSED
         UNROLL for (int m = 0; m < TILE_M; m += 64)
-            copy_box(a + m * 128, maps, (int4)((work.m + m) * 2, k, 0, a_matrix), full);
+            if (m < rows) copy_box(a + m * 128, from_a, (int4)((work.m + m) * 2, k, 0, a_matrix), full);
 #else
         UNROLL for (int byte = 0; byte < TILE_K * ELEMENT_BYTES; byte += 128)
-            copy_box(a + byte * TILE_M, maps, (int4)(k * ELEMENT_BYTES + byte, work.m, 0, a_matrix), full);
+            copy_box(a + byte * TILE_M, from_a, (int4)(k * ELEMENT_BYTES + byte, work.m, 0, a_matrix), full);
 #endif
     }
 }
 
 INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
+    uint acquired = 0;
     FOR_EACH_WORK(index) {
         const Work work = find_work(ARGS, index);
-        if (index == get_group_id(0)) {
-            await_setup();
-            acquire_map(maps);
-            acquire_map(maps + 128);
-        }
-        if (get_local_id(0) == 0) copy_stages(ARGS, &ring, maps, work);
+        if (index == get_group_id(0)) await_setup();
+        if (get_local_id(0) == 0) copy_stages(ARGS, &ring, maps, &acquired, work);
     }
 }
 
