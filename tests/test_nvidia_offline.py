@@ -16,10 +16,21 @@ def chosen(sm, problem):
     return ptxas.lower(sm, **problem).impl.removeprefix("nvidia:gemm:")
 
 
+def wgmma_program(lowering, tile):
+    problem, facts = lowering.folded, lowering.policy.facts
+    operands = choose_operands(problem, facts, has_fp8=True)
+    return lowering.selection.ranked[0].gemm_launch(problem, facts, operands, tile).text
+
+
 @pytest.mark.parametrize(("sm", "tiled"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
 def test_few_tokens_decode_and_more_take_tiles(sm, tiled):
     picks = [chosen(sm, quantized(m, 8192, 28672)) for m in (1, 16, 32, 4096)]
     assert picks == ["mma_decode", "mma_decode", tiled, tiled]
+
+
+@pytest.mark.parametrize("sm", [80, 89])
+def test_decode_ends_at_16_tokens_before_hopper(sm):
+    assert [chosen(sm, quantized(m, 4096, 4096)) for m in (16, 17)] == ["mma_decode", "mma"]
 
 
 def test_smaller_layers_decode_more_tokens_on_hopper():
@@ -86,10 +97,8 @@ def test_all_parts_of_split_tiles_run_at_once(resident):
 @pytest.mark.parametrize("weights", ["u4", "u8"])
 def test_every_wgmma_tile_has_a_stage_for_each_warp_that_prepares_factors(weights, group):
     lowering = ptxas.lower(90, **quantized(270, 2200, 300, "f16", weights, group), impl="wgmma")
-    kernel, problem, facts = lowering.selection.ranked[0], lowering.folded, lowering.policy.facts
-    operands = choose_operands(problem, facts, has_fp8=True)
-    for tile in kernel.candidates(problem, facts):
-        source = kernel.gemm_launch(problem, facts, operands, tile).text.source
+    for tile in lowering.selection.ranked[0].candidates(lowering.folded, lowering.policy.facts):
+        source = wgmma_program(lowering, tile).source
         assert int(re.search(r"#define STAGES \(?(\d+)", source)[1]) >= 3, tile
 
 
@@ -125,8 +134,6 @@ def test_assembles_without_spills(sm, impl, name, tmp_path):
 def test_a_ring_of_many_small_stages_fits_shared_memory(tmp_path):
     """Ten stages of this tile, and the staging area, would take exactly 226 KB."""
     lowering = ptxas.lower(90, **quantized(64, 4096, 4096), impl="wgmma")
-    kernel, problem, facts = lowering.selection.ranked[0], lowering.folded, lowering.policy.facts
-    operands = choose_operands(problem, facts, has_fp8=True)
-    launch = kernel.gemm_launch(problem, facts, operands, tiles.Tile(64, 64, 256, 1))
-    declared = int(re.search(r"(\d+) bytes smem", ptxas.assemble(launch.text, 90, tmp_path))[1])
+    text = wgmma_program(lowering, tiles.Tile(64, 64, 256, 1))
+    declared = int(re.search(r"(\d+) bytes smem", ptxas.assemble(text, 90, tmp_path))[1])
     assert 200 * 1024 < declared <= 226 * 1024

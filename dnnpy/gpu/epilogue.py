@@ -32,12 +32,8 @@ def epilogue_source(problem: Problem) -> str:
     """`epilogue` and `epilogue8`: from a sum to the value that is converted to dst's type."""
     headers = ["eltwise"] * bool(problem.post_ops) + ["random"] * _draws(problem)
     text = "".join(f'#include "gpu/include/{header}.h"\n' for header in headers)
-    for width, steps in (("", _steps(problem, "")), ("8", _vector_steps(problem))):
-        body = "".join(f"    {step}\n" for step in steps)
-        text += (
-            f"INLINE real{width} epilogue{width}(PARAMS, real{width} x, idx b, idx m, idx n) {{\n"
-            f"    typedef real{width} T;\n{body}    return x;\n}}\n"
-        )
+    text += _function("epilogue", "real", _steps(problem, ""))
+    text += _function("epilogue8", "real8", _vector_steps(problem))
     return text + '#include "gpu/include/results.h"\n'
 
 
@@ -53,12 +49,17 @@ def fetching_epilogue_source(problem: Problem) -> str:
     types = {name: f"uint{max(8, problem.views[name].dtype.bits) // 4}" for name in fetched}
     fields = "".join(f"{types[name]} {name}; " for name in fetched) or "char none; "
     values = ", ".join(f"as_{types[name]}({name}_get8(b, m, n))" for name in fetched)
-    body = "".join(f"    {step}\n" for step in _vector_steps(problem, fetched))
     return (
         f"typedef struct {{ {fields}}} Sides;\n"
         f"INLINE Sides fetch_sides(PARAMS, idx b, idx m, idx n) {{ return (Sides){{{values}}}; }}\n"
-        "INLINE real8 epilogue8_with(PARAMS, real8 x, Sides sides, idx b, idx m, idx n) {\n"
-        f"    typedef real8 T;\n{body}    return x;\n}}\n"
+    ) + _function("epilogue8_with", "real8", _vector_steps(problem, fetched), "Sides sides, ")
+
+
+def _function(name: str, real: str, steps: list[str], parameters: str = "") -> str:
+    body = "".join(f"    {step}\n" for step in steps)
+    return (
+        f"INLINE {real} {name}(PARAMS, {real} x, {parameters}idx b, idx m, idx n) {{\n"
+        f"    typedef {real} T;\n{body}    return x;\n}}\n"
     )
 
 

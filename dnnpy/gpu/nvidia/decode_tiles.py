@@ -148,14 +148,12 @@ def _time(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> float:
     tokens, load = min(problem.rows, 8 * tile.octets), _load(problem, facts, tile)
     column = tile.octets - 1
     if tile.shares_tokens:
-        start, per_strip = _SHARED_START[column], _SHARED_STRIP[column]
+        # The warps keep in step, so the busiest of the four schedulers sets the pace.
+        warps = tile.strips * tile.teams * tile.resident
+        start, per_strip = _SHARED_START[column], _SHARED_STRIP[column] * round_up(warps, 4) / warps
     else:
         start, per_strip = _DIRECT_START[column], _DIRECT_STRIP[column] + _DIRECT_TOKEN * tokens
     multiplying = load * tile.strips * per_strip * problem.k / 1024 / tile.splits
-    if tile.shares_tokens:
-        # The warps keep in step, so the busiest of the four schedulers sets the pace.
-        warps = tile.strips * tile.teams * tile.resident
-        multiplying *= round_up(warps, 4) / warps
     results = ceil_div(tokens, tile.teams)
     joining = _JOIN + _JOINED_SUM * results * (tile.splits - 1) if tile.splits > 1 else 0
     looping = tiles.overlapped(multiplying, tiles.reading_time(problem, facts))
