@@ -14,7 +14,7 @@ import time
 import numpy as np
 import pyopencl as cl
 
-from dnnpy._launch import launch_arguments, launch_failure
+from dnnpy._runtime.opencl.launch import launch_arguments, launch_failure
 
 COLD_BYTES = 400 * 2**20
 _KERNELS = """

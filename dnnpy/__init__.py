@@ -4,46 +4,41 @@ What `__all__` lists is public, as are the modules `dnnpy.checkpoints` and `dnnp
 imported by name, and `dnnpy.bench.main`. All else is internal.
 """
 
-from . import blas, consumers, post_ops
-from ._devices import devices
-from ._dtypes import DType
-from ._engine import Engine, Stream
-from ._errors import DeviceError, Error, InvalidArguments, Unimplemented
-from ._extents import RUNTIME
-from ._launch import Pending
-from ._memory import Memory
-from ._memory_desc import MemoryDesc
-from ._verbose import set_verbose
-from ._version import __version__
+from . import _moved, blas, consumers, post_ops
+from ._core.dtypes import DType
+from ._core.errors import DeviceError, Error, InvalidArguments, Unimplemented
+from ._core.extents import RUNTIME
+from ._core.memory_desc import MemoryDesc
+from ._core.version import __version__
+from ._runtime.engine import Engine, Stream
+from ._runtime.memory import Memory
+from ._runtime.opencl.devices import devices
+from ._runtime.opencl.launch import Pending
+from ._runtime.pool import Pool
+from ._runtime.verbose import set_verbose
 from .attrs.attr import Attr, Dropout
 from .attrs.quant import Quant
-from .primitives.bound import BoundPrimitive
-from .primitives.concat import ConcatDesc, ConcatOrder
-from .primitives.descriptor import (
+from .primitives.base.bound import BoundPrimitive
+from .primitives.base.descriptor import (
     Descriptor,
     get_primitive_cache_capacity,
     set_primitive_cache_capacity,
 )
+from .primitives.base.primitive import Primitive
+from .primitives.concat import ConcatDesc, ConcatOrder
+from .primitives.elementwise import BinaryDesc, EltwiseBackwardDesc, EltwiseDesc
 from .primitives.fc import (
     FullyConnectedBackwardDataDesc,
     FullyConnectedBackwardWeightsDesc,
     FullyConnectedDesc,
 )
-from .primitives.layers import (
-    BinaryDesc,
-    EltwiseBackwardDesc,
-    EltwiseDesc,
-    GatherDesc,
-    Pool,
-    RmsNormDesc,
-    RopeDesc,
-    ScatterDesc,
-    SoftmaxDesc,
-)
+from .primitives.indexed import GatherDesc, ScatterDesc
 from .primitives.matmul import MatmulDesc
 from .primitives.one_shot import matmul
-from .primitives.primitive import Primitive
 from .primitives.reorder import ReorderDesc, reorder
+from .primitives.rms_norm import RmsNormDesc
+from .primitives.rope import RopeDesc
+from .primitives.softmax import SoftmaxDesc
 from .primitives.tuner import Tuned, tune
 
 __all__ = [
@@ -93,3 +88,5 @@ __all__ = [
     "set_verbose",
     "tune",
 ]
+
+_moved.register_old_names()

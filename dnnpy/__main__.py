@@ -5,9 +5,9 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from ._devices import facts_of, find_device, selectors
-from ._errors import Error
-from ._version import __version__
+from ._core.errors import Error
+from ._core.version import __version__
+from ._runtime.opencl.devices import facts_of, find_device, selectors
 
 _COMMANDS = {
     "devices": "list the OpenCL devices, best first",

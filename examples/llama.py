@@ -2,7 +2,7 @@
 
     python examples/llama.py --prompt "The capital of France is" --max-tokens 40 --weights u4
 
-docs/llama.md walks through this file.
+docs/guides/llama.md walks through this file.
 """
 
 import argparse

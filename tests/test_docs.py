@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import dnnpy as dnn
-from dnnpy.primitives import descriptor
+from dnnpy.primitives.base import descriptor
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -6,11 +6,11 @@ from typing import Any
 
 import attrs
 
-from .._dtypes import DType
-from .._errors import InvalidArguments
-from .._frozen_map import FrozenMap
-from .._memory_desc import MemoryDesc, require_desc
-from ._choices import as_flag, one_of
+from .._core.dtypes import DType
+from .._core.errors import InvalidArguments
+from .._core.frozen_map import FrozenMap
+from .._core.memory_desc import MemoryDesc, require_desc
+from .choices import as_flag, one_of
 from .post_ops import PostOp
 from .quant import Quant
 

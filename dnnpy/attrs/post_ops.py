@@ -5,10 +5,10 @@ from typing import Any
 
 import attrs
 
-from .._dtypes import DType, as_dtype
-from .._errors import InvalidArguments
-from .._memory_desc import MemoryDesc, require_desc
-from ._choices import as_real, one_of
+from .._core.dtypes import DType, as_dtype
+from .._core.errors import InvalidArguments
+from .._core.memory_desc import MemoryDesc, require_desc
+from .choices import as_real, one_of
 from .quant import as_mask
 
 DST_TWIN = "_use_dst_for_bwd"

@@ -5,11 +5,11 @@ from typing import Any
 
 import attrs
 
-from .._dtypes import DType, as_dtype
-from .._errors import InvalidArguments
-from .._extents import Dims, as_integer, as_integers, ceil_div
-from .._memory_desc import MAX_RANK, MemoryDesc
-from ._choices import one_of
+from .._core.dtypes import DType, as_dtype
+from .._core.errors import InvalidArguments
+from .._core.extents import Dims, as_integer, as_integers, ceil_div
+from .._core.memory_desc import MAX_RANK, MemoryDesc
+from .choices import one_of
 
 MODES = ("static", "dynamic_mx", "dynamic_fp")
 

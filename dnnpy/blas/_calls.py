@@ -6,18 +6,18 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-from .._dtypes import DType
-from .._engine import Stream
-from .._errors import InvalidArguments
-from .._memory import Memory
-from .._memory_desc import MemoryDesc
+from .._codegen.view import View
+from .._core.dtypes import DType
+from .._core.errors import InvalidArguments
+from .._core.memory_desc import MemoryDesc
+from .._runtime.engine import Stream
+from .._runtime.memory import Memory
 from ..attrs.attr import Attr
 from ..attrs.post_ops import Binary, PostOp, Sum
-from ..gpu.view import View
-from ..primitives.arguments import check_overlap
-from ..primitives.call import Events, as_events
+from ..primitives.base.arguments import check_overlap
+from ..primitives.base.call import Events, as_events
+from ..primitives.base.side_views import Descs, broadcast_view
 from ..primitives.matmul import MatmulDesc
-from ..primitives.side_views import Descs, broadcast_view
 from ._operands import Operand, at_least, column, matrix, transposed
 
 _ALPHA, _BETA = "post_op_0", "post_op_1_scale"

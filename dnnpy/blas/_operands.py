@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import pyopencl.array
 
-from .._dtypes import DType
-from .._engine import Stream, require_instance
-from .._errors import InvalidArguments
-from .._extents import as_integer
-from .._memory import Memory
-from .._memory_desc import MemoryDesc
+from .._core.dtypes import DType
+from .._core.errors import InvalidArguments
+from .._core.extents import as_integer
+from .._core.memory_desc import MemoryDesc
+from .._runtime.engine import Stream, require_instance
+from .._runtime.memory import Memory
 
 Operand: TypeAlias = Memory | pyopencl.array.Array
 

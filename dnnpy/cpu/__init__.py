@@ -1,8 +1,8 @@
 """OpenCL kernels blocked for CPU devices. Internal; import `dnnpy`."""
 
-from ..gpu.kernel import Kernel
-from ..gpu.problem import GemmProblem
-from .gemm_blocked import GemmBlocked
-from .gemm_stream import GemmStream
+from .._codegen.kernel import Kernel
+from .._codegen.problem import GemmProblem
+from .gemm.blocked import GemmBlocked
+from .gemm.stream import GemmStream
 
 GEMM: tuple[Kernel[GemmProblem], ...] = (GemmStream(), GemmBlocked())

@@ -1,1 +1,1 @@
-"""What kernels share, and the kernel families for GPUs. Internal; import `dnnpy`."""
+"""The kernel families for GPUs. Internal; import `dnnpy`."""

@@ -5,16 +5,32 @@ from collections.abc import Mapping
 
 import attrs
 
-from .._engine import Engine
-from .._errors import InvalidArguments
-from .._extents import RUNTIME, format_dims
-from .._frozen_map import FrozenMap
+from .. import cpu
+from .._codegen.kernel import Kernel
+from .._codegen.problem import GemmProblem, Problem
+from .._codegen.view import View
+from .._core.errors import InvalidArguments
+from .._core.extents import RUNTIME, format_dims
+from .._core.frozen_map import FrozenMap
+from .._runtime.engine import Engine
 from ..attrs.attr import Attr
-from ..gpu.gemm_kernels import GEMM
-from ..gpu.problem import GemmProblem, Problem
-from ..gpu.view import View
-from .descriptor import Descriptor, Work
-from .side_views import Descs, dst_mode
+from ..gpu import intel, nvidia
+from ..gpu.generic.gemm.gemv import Dot, Gemv
+from ..gpu.generic.gemm.ref import GemmRef
+from ..gpu.generic.gemm.tiled import GemmTiled
+from .base.descriptor import Descriptor, Work
+from .base.side_views import Descs, dst_mode
+
+GEMM: tuple[Kernel[GemmProblem], ...] = (
+    *nvidia.GEMM,
+    *cpu.GEMM,
+    *intel.GEMM,
+    Dot(),
+    Gemv(),
+    GemmTiled(),
+    GemmRef(),
+)
+"""The kernels, best first."""
 
 
 def gemm_work(views: Mapping[str, View], attr: Attr) -> Work:

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from .._engine import Engine
-from .._errors import InvalidArguments
-from .._extents import RUNTIME, Dims
-from .._memory_desc import MemoryDesc
+from .._codegen.view import View
+from .._core.errors import InvalidArguments
+from .._core.extents import RUNTIME, Dims
+from .._core.memory_desc import MemoryDesc
+from .._runtime.engine import Engine
 from ..attrs.attr import Attr
-from ..gpu.view import View
-from .descriptor import Work
+from .base.descriptor import Work
+from .base.side_views import Descs, broadcast_view, side_views
+from .base.verbose_info import full_axes_mask
 from .gemm import GemmHolder, gemm_text, gemm_work
-from .side_views import Descs, broadcast_view, side_views
-from .verbose_info import full_axes_mask
 
 
 class MatmulDesc(GemmHolder):

@@ -6,13 +6,13 @@ from typing import Any
 
 import pyopencl.array
 
-from .. import _host_layout
-from .._dtypes import DType
-from .._engine import Engine, Stream, require_instance
-from .._errors import InvalidArguments
-from .._extents import Dims
-from .._memory import Memory
-from .._memory_desc import MemoryDesc
+from .._core import host_layout
+from .._core.dtypes import DType
+from .._core.errors import InvalidArguments
+from .._core.extents import Dims
+from .._core.memory_desc import MemoryDesc
+from .._runtime.engine import Engine, Stream, require_instance
+from .._runtime.memory import Memory
 from ..attrs.attr import Attr
 from ..attrs.post_ops import Sum
 from .matmul import MatmulDesc
@@ -90,7 +90,7 @@ def _on_device(engine: Engine, name: str, value: Any, desc: MemoryDesc | None = 
     if isinstance(value, pyopencl.array.Array):
         raise InvalidArguments(f"{name} is a pyopencl array: pass Memory.from_array({name})")
     try:
-        array = _host_layout.as_array(value)
+        array = host_layout.as_array(value)
         if desc is None and array.dtype.kind in "biu" and array.dtype not in _STORED_TYPES:
             desc = MemoryDesc(array.shape, DType.s32)
         return Memory.from_numpy(engine, array, desc)

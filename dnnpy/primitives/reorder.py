@@ -2,18 +2,31 @@
 
 from collections.abc import Mapping
 
-from .._engine import Engine, Stream, require_instance
-from .._errors import InvalidArguments
-from .._extents import RUNTIME, format_dims
-from .._frozen_map import FrozenMap
-from .._memory import Memory
-from .._memory_desc import MemoryDesc
+from .._codegen.kernel import Kernel
+from .._codegen.problem import ReorderProblem
+from .._codegen.view import View
+from .._core.errors import InvalidArguments
+from .._core.extents import RUNTIME, format_dims
+from .._core.frozen_map import FrozenMap
+from .._core.memory_desc import MemoryDesc
+from .._runtime.engine import Engine, Stream, require_instance
+from .._runtime.memory import Memory
 from ..attrs.attr import Attr
-from ..gpu.problem import ReorderProblem
-from ..gpu.reorder_kernels import REORDER
-from ..gpu.view import View
-from .descriptor import Descriptor, Work
-from .side_views import Descs, dst_mode, side_views
+from ..cpu.concat.runs import ConcatCpuFeatures
+from ..gpu.generic.concat.vectors import ConcatFeatures
+from ..gpu.generic.reorder.elements import ReorderGather, ReorderRef
+from ..gpu.generic.reorder.lines import ReorderLines
+from ..gpu.generic.reorder.transpose import ReorderTranspose
+from .base.descriptor import Descriptor, Work
+from .base.side_views import Descs, dst_mode, side_views
+
+REORDER: tuple[Kernel[ReorderProblem], ...] = (
+    ReorderLines(ConcatCpuFeatures(), ConcatFeatures()),
+    ReorderTranspose(),
+    ReorderGather(),
+    ReorderRef(),
+)
+"""The kernels, best first."""
 
 
 class ReorderDesc(Descriptor):

@@ -11,20 +11,20 @@ import attrs
 import numpy as np
 import pyopencl as cl
 
-from .. import _tuning
-from .._devices import device_errors
-from .._engine import Stream, require_instance
-from .._errors import InvalidArguments
-from .._extents import RUNTIME
-from .._frozen_map import FrozenMap
-from .._memory import Memory
-from .._memory_desc import MemoryDesc
-from ..gpu.problem import GemmProblem
-from ..gpu.tunable import TunableGemm
-from .bound import BoundPrimitive
-from .descriptor import Descriptor
-from .plan import main_part
-from .primitive import Primitive
+from .._codegen.problem import GemmProblem
+from .._codegen.tunable import TunableGemm
+from .._core.errors import InvalidArguments
+from .._core.extents import RUNTIME
+from .._core.frozen_map import FrozenMap
+from .._core.memory_desc import MemoryDesc
+from .._runtime import tuning
+from .._runtime.engine import Stream, require_instance
+from .._runtime.memory import Memory
+from .._runtime.opencl.devices import device_errors
+from .base.bound import BoundPrimitive
+from .base.descriptor import Descriptor
+from .base.plan import main_part
+from .base.primitive import Primitive
 
 _LEAST_GAIN = 0.02
 """A smaller gain over the built-in tile may be noise."""
@@ -57,7 +57,7 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
         raise InvalidArguments(f"{descriptor!r} holds no gemm, and only gemms have tiles to tune")
     if RUNTIME in (gemm.batch, gemm.n, gemm.k):
         raise InvalidArguments(f"{descriptor!r} can be tuned only if no extent but M is RUNTIME")
-    _tuning.read(engine.tuning_file)  # Fails now, rather than after the work.
+    tuning.read(engine.tuning_file)  # Fails now, rather than after the work.
     stream, results = Stream(engine), []
     for variant in gemm.variants():
         kernel, problem = lowering.select(variant).ranked[0], main_part(variant)
@@ -67,8 +67,8 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
         tiles = kernel.candidates(problem, engine._facts)
         times = _time_tiles(descriptor, stream, problem.batch * problem.rows, key, tiles)
         best = times.index(min(times)) if min(times) < times[0] * (1 - _LEAST_GAIN) else 0
-        _tuning.add(engine._facts, {key: tiles[best]})
-        engine._facts = attrs.evolve(engine._facts, tuning=_tuning.load(engine._facts))
+        tuning.add(engine._facts, {key: tiles[best]})
+        engine._facts = attrs.evolve(engine._facts, tuning=tuning.load(engine._facts))
         results.append(Tuned(key, str(tiles[best]), times[best], times[0]))
     return results
 

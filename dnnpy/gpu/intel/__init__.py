@@ -1,8 +1,8 @@
 """Kernels on Intel's sub-group extensions."""
 
-from ..kernel import Kernel
-from ..problem import GemmProblem
-from .gemm_slm import GemmSlm
-from .gemm_tiled import GemmTiled
+from ..._codegen.kernel import Kernel
+from ..._codegen.problem import GemmProblem
+from .gemm.slm import GemmSlm
+from .gemm.tiled import GemmTiled
 
 GEMM: tuple[Kernel[GemmProblem], ...] = (GemmSlm(), GemmTiled())

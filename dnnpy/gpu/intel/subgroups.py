@@ -1,7 +1,7 @@
 """What kernels that include subgroups.h ask of a device."""
 
-from ..._device_facts import DeviceFacts
-from ..kernel import require
+from ..._codegen.kernel import require
+from ..._core.device_facts import DeviceFacts
 
 LANES = 16
 """The sub-group size; every Intel GPU and Intel's CPU runtime offer it."""

@@ -1,9 +1,9 @@
 """Tensor-core kernels for NVIDIA GPUs, in OpenCL C with inline PTX."""
 
-from ..kernel import Kernel
-from ..problem import GemmProblem
-from .decode import MmaDecode
-from .mma import Mma
-from .wgmma import Wgmma
+from ..._codegen.kernel import Kernel
+from ..._codegen.problem import GemmProblem
+from .gemm.decode import MmaDecode
+from .gemm.mma import Mma
+from .gemm.wgmma import Wgmma
 
 GEMM: tuple[Kernel[GemmProblem], ...] = (MmaDecode(), Wgmma(), Mma())

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import attrs
 
-from ..._engine import require_instance
-from ..._errors import InvalidArguments
-from ..._extents import as_integer
-from ..._memory_desc import MemoryDesc, require_desc
+from ..._core.errors import InvalidArguments
+from ..._core.extents import as_integer
+from ..._core.memory_desc import MemoryDesc, require_desc
+from ..._runtime.engine import require_instance
 from ...attrs.attr import Attr
 from ..fc import FullyConnectedDesc
 

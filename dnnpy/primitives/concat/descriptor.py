@@ -5,18 +5,18 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..._engine import Engine
-from ..._errors import InvalidArguments, Unimplemented
-from ..._extents import Dims, as_integer, as_integers, format_dims
-from ..._frozen_map import FrozenMap
-from ..._memory_desc import MemoryDesc
+from ..._codegen.concat_problem import ConcatProblem
+from ..._codegen.view import View
+from ..._core.errors import InvalidArguments, Unimplemented
+from ..._core.extents import Dims, as_integer, as_integers, format_dims
+from ..._core.frozen_map import FrozenMap
+from ..._core.memory_desc import MemoryDesc
+from ..._runtime.engine import Engine
 from ...attrs.attr import Attr
 from ...attrs.post_ops import Eltwise
-from ...gpu.concat_kernels import CONCAT
-from ...gpu.concat_problem import ConcatProblem
-from ...gpu.view import View
-from ..descriptor import Descriptor, Work
-from ..side_views import Descs, side_views
+from ..base.descriptor import Descriptor, Work
+from ..base.side_views import Descs, side_views
+from .kernels import CONCAT
 
 MAX_SOURCES = 16384
 

@@ -7,16 +7,16 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._engine import require_instance
-from ..._errors import InvalidArguments
-from ..._extents import Dims
-from ..._memory import Memory
-from ..._memory_desc import MemoryDesc
-from ..._tags import block_size
+from ..._codegen.kernel import Refusal, require
+from ..._core.errors import InvalidArguments
+from ..._core.extents import Dims
+from ..._core.memory_desc import MemoryDesc
+from ..._core.tags import block_size
+from ..._runtime.engine import require_instance
+from ..._runtime.memory import Memory
 from ...attrs.attr import Attr
 from ...attrs.post_ops import Binary, Prelu, Select, Sum
 from ...attrs.quant import Quant
-from ...gpu.kernel import Refusal, require
 from .consumers import (
     Consumer,
     Convolution,

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 import attrs
 
-from ..._engine import Engine
-from ..._errors import Unimplemented
-from ..._frozen_map import FrozenMap
-from ..._memory_desc import MemoryDesc
+from ..._codegen.view import View
+from ..._core.errors import Unimplemented
+from ..._core.frozen_map import FrozenMap
+from ..._core.memory_desc import MemoryDesc
+from ..._runtime.engine import Engine
 from ...attrs.attr import Attr
-from ...gpu.generic.column_sums import COLUMN_SUMS, ColumnSumsProblem
-from ...gpu.view import View
-from ..descriptor import Work
+from ...gpu.generic.reduction.column_sums import COLUMN_SUMS, ColumnSumsProblem
+from ..base.descriptor import Work
+from ..base.side_views import Descs, side_views
 from ..gemm import gemm_work
-from ..side_views import Descs, side_views
 from .features import broadcast, joined, transposed
 from .layer import LayerDesc
 

@@ -8,13 +8,12 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from ... import _axes
-from ..._axes import UNIT, Axis, LayoutError
-from ..._errors import Unimplemented
-from ..._extents import RUNTIME, Dims, is_multiple, product
-from ..._memory_desc import MemoryDesc
-from ..._tags import Block, block_size
-from ...gpu.view import View
+from ..._codegen.view import View
+from ..._core.axes import UNIT, Axis, LayoutError, merge, split
+from ..._core.errors import Unimplemented
+from ..._core.extents import RUNTIME, Dims, is_multiple, product
+from ..._core.memory_desc import MemoryDesc
+from ..._core.tags import Block, block_size
 
 
 def feature_order(leaders: Sequence[View], followers: Iterable[View]) -> Dims:
@@ -96,9 +95,9 @@ def _ungrouped(view: View, axis: int) -> Axis:
 def _merged(parts: Sequence[Axis], keeps_padding: bool) -> Axis:
     outer = parts[0]
     if not keeps_padding or outer.padded == outer.extent:
-        return functools.reduce(_axes.merge, parts)
+        return functools.reduce(merge, parts)
     # An output's padding must be zeroed, which is done for blocked axes only.
-    whole = functools.reduce(_axes.merge, parts[1:], outer._replace(extent=outer.padded))
+    whole = functools.reduce(merge, parts[1:], outer._replace(extent=outer.padded))
     extent = product(part.extent for part in parts)
     return whole._replace(extent=extent, blocks=whole.blocks or (Block(1, whole.stride),))
 
@@ -118,7 +117,7 @@ def parted(desc: MemoryDesc, dims: Dims, order: Dims) -> MemoryDesc:
 def _split(axis: Axis, outer_extent: int, inner_extent: int) -> tuple[Axis, Axis]:
     block = block_size(axis.blocks)
     if block == 1 or 1 in (outer_extent, inner_extent) or inner_extent % block:
-        return _axes.split(axis, outer_extent, inner_extent)
+        return split(axis, outer_extent, inner_extent)
     return (
         Axis(outer_extent, outer_extent, inner_extent // block * axis.stride),
         Axis(inner_extent, inner_extent, axis.stride, axis.blocks),

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import attrs
 
-from ..._engine import Engine
-from ..._memory_desc import MemoryDesc
+from ..._codegen.view import View
+from ..._core.memory_desc import MemoryDesc
+from ..._runtime.engine import Engine
 from ...attrs.attr import Attr
-from ...gpu.view import View
-from ..descriptor import Work
+from ..base.descriptor import Work
+from ..base.side_views import Descs, side_views
 from ..gemm import gemm_work
-from ..side_views import Descs, side_views
 from .features import broadcast, swapped, transposed
 from .layer import LayerDesc
 

@@ -6,15 +6,15 @@ from typing import ClassVar
 
 import attrs
 
-from ..._axes import LayoutError
-from ..._errors import InvalidArguments
-from ..._extents import Dims, format_dims, product
-from ..._memory_desc import MemoryDesc
-from ...gpu.view import View
-from ..descriptor import _Settled
-from ..dispatch import Policy
+from ..._codegen.view import View
+from ..._core.axes import LayoutError
+from ..._core.errors import InvalidArguments
+from ..._core.extents import Dims, format_dims, product
+from ..._core.memory_desc import MemoryDesc
+from ..base.descriptor import _Settled
+from ..base.dispatch import Policy
+from ..base.side_views import Descs
 from ..gemm import GemmHolder
-from ..side_views import Descs
 from .features import feature_order, joined, parted
 
 

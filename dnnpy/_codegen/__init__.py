@@ -1,0 +1,1 @@
+"""What every kernel is written with: views, problems, sources and the epilogue."""

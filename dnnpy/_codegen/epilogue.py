@@ -1,0 +1,142 @@
+"""Generates the one epilogue that every kernel ends with."""
+
+import itertools
+import math
+from collections.abc import Container
+
+import ml_dtypes
+
+from .._core.dtypes import DType, largest
+from ..attrs.post_ops import DST_TWIN, Binary, Eltwise, PostOp, Prelu, Select
+from .accessors import storage_type
+from .problem import Problem
+
+_ROW_MAJOR_INDEX = "((ulong)b * M + m) * N + n"
+_FETCHED_BITS = 64
+"""Of operands for each element. More would take the registers of a tile's sums."""
+
+
+def real_literal(value: float) -> str:
+    if math.isinf(value):
+        return "(real)INFINITY" if value > 0 else "(real)-INFINITY"
+    return f"REAL({float(value).hex()})"
+
+
+def eltwise_call(post_op: Eltwise, operand: str) -> str:
+    """`operand` must be a variable, and `T` its type."""
+    alg = post_op.alg.removesuffix(DST_TWIN).removesuffix("_v2")
+    return f"eltwise_{alg}({operand}, {real_literal(post_op.alpha)}, {real_literal(post_op.beta)})"
+
+
+def epilogue_source(problem: Problem) -> str:
+    """`epilogue` and `epilogue8`: from a sum to the value that is converted to dst's type."""
+    headers = ["eltwise"] * bool(problem.post_ops) + ["random"] * _draws(problem)
+    text = "".join(f'#include "_codegen/include/{header}.h"\n' for header in headers)
+    text += _function("epilogue", "real", _steps(problem, ""))
+    text += _function("epilogue8", "real8", _vector_steps(problem))
+    return text + '#include "_codegen/include/results.h"\n'
+
+
+def fetching_epilogue_source(problem: Problem) -> str:
+    """`epilogue8` in two halves, for a kernel that has other work while its operands load.
+
+    `fetch_sides(ARGS, b, m, n)` loads the first few, and `epilogue8_with` takes the result.
+    """
+    names = [name for name in problem.views if name.startswith(("bias", "post_op_"))]
+    totals = itertools.accumulate(problem.views[name].dtype.bits for name in names)
+    fetched = [name for name, bits in zip(names, totals, strict=True) if bits <= _FETCHED_BITS]
+    # As words, since each narrower element would take a whole register.
+    types = {name: f"uint{max(8, problem.views[name].dtype.bits) // 4}" for name in fetched}
+    fields = "".join(f"{types[name]} {name}; " for name in fetched) or "char none; "
+    values = ", ".join(f"as_{types[name]}({name}_get8(b, m, n))" for name in fetched)
+    return (
+        f"typedef struct {{ {fields}}} Sides;\n"
+        f"INLINE Sides fetch_sides(PARAMS, idx b, idx m, idx n) {{ return (Sides){{{values}}}; }}\n"
+    ) + _function("epilogue8_with", "real8", _vector_steps(problem, fetched), "Sides sides, ")
+
+
+def _function(name: str, real: str, steps: list[str], parameters: str = "") -> str:
+    body = "".join(f"    {step}\n" for step in steps)
+    return (
+        f"INLINE {real} {name}(PARAMS, {real} x, {parameters}idx b, idx m, idx n) {{\n"
+        f"    typedef {real} T;\n{body}    return x;\n}}\n"
+    )
+
+
+def _draws(problem: Problem) -> bool:
+    return "dropout_probability" in problem.views or "rounding_seed" in problem.views
+
+
+def _vector_steps(problem: Problem, fetched: Container[str] = ()) -> list[str]:
+    if not _draws(problem):
+        return _steps(problem, "8", fetched)
+    lanes = (f"epilogue(ARGS, x.s{lane}, b, m, n + {lane})" for lane in range(8))
+    return [f"x = (real8)({', '.join(lanes)});"]
+
+
+def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[str]:
+    views = problem.views
+
+    def load(name: str) -> str:
+        if name in fetched:
+            return f"{name}_decode8(as_{storage_type(views[name].dtype)}8(sides.{name}))"
+        return f"{name}_load{width}(b, m, n)"
+
+    steps = []
+    if "bias" in views:
+        steps.append(f"x += {load('bias')};")
+    if "dropout_probability" in views:
+        offset = "dropout_offset_get(0)" if "dropout_offset" in views else "0"
+        steps += [
+            "const float p = dropout_probability_get(0);",
+            f"const uint draw = philox(dropout_seed_get(0), {offset}, {_ROW_MAJOR_INDEX});",
+            "const bool keep = dropout_keeps(draw, p);",
+            "x = keep ? x * (1.0f / (1.0f - p)) : (real)0;",
+        ]
+        if "dropout_mask" in views:
+            steps.append("dropout_mask_put(dropout_mask_offset(b, m, n), keep);")
+    for index, post_op in enumerate(problem.post_ops):
+        name = f"post_op_{index}"
+        if isinstance(post_op, Eltwise):
+            steps.append(f"x = {eltwise_call(post_op, 'x')};")
+        elif f"{name}_scale" in views:  # A sum whose scale comes with the call: BLAS's beta.
+            steps.append(f"x += {load(f'{name}_scale')} * {load(name)};")
+        elif name in views:
+            update = _update(post_op, load(f"{name}_cond"))
+            steps.append(f"{{ const T y = {load(name)}; x = {update}; }}")
+    if problem.dst_mode != "static":
+        limit = real_literal(largest(problem.dst.dtype))
+        steps += [
+            f"x *= (T)1 / {load('dst_scales')};",
+            f"x = x > {limit} ? (T){limit} : x < -{limit} ? (T)-{limit} : x;",
+        ]
+    elif "dst_scales" in views:
+        steps.append(f"x /= {load('dst_scales')};")
+    if "dst_zero_points" in views:
+        steps.append(f"x += {load('dst_zero_points')};")
+    if "rounding_seed" in views:
+        steps += _stochastic_rounding(problem.dst.dtype)
+    return steps
+
+
+def _update(post_op: PostOp, condition: str) -> str:
+    if isinstance(post_op, Binary):
+        return f"binary_{post_op.alg}(x, y)"
+    if isinstance(post_op, Prelu):
+        return "x > (T)0 ? x : x * y"
+    if isinstance(post_op, Select):
+        return f"{condition} != (T)0 ? x : y"
+    assert not isinstance(post_op, Eltwise)
+    return f"x + {real_literal(post_op.scale)} * (y - {real_literal(post_op.zero_point)})"
+
+
+def _stochastic_rounding(dtype: DType) -> list[str]:
+    # A stream of its own, so that one seed for dropout and rounding gives unrelated draws.
+    draw = f"philox((uint)rounding_seed_get(0), ~0UL, {_ROW_MAJOR_INDEX})"
+    if dtype.is_integer:
+        return [f"x = round_stochastically(x, 1, {draw});"]
+    if dtype.bits >= 32:
+        return []
+    info = ml_dtypes.finfo(dtype.numpy)
+    limit = real_literal(largest(dtype))
+    return [f"x = round_float_stochastically(x, {info.nmant}, {info.minexp}, {limit}, {draw});"]

@@ -1,0 +1,76 @@
+"""What a kernel is: a name, a check, the layouts it wants, and its launches."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import attrs
+
+from .._core.device_facts import DeviceFacts
+from .._core.extents import Dims, round_up
+from .._core.memory_desc import MemoryDesc
+from .._runtime.programs import ProgramText
+from .problem import Problem
+
+P = TypeVar("P", bound=Problem)
+
+Grid = tuple[Dims, Dims]
+"""The global and the local size."""
+
+MAILBOX = "mailbox"
+
+MAX_GROUPS = 2**31 - 1
+"""The work-groups of one launch. Past this, NVIDIA's driver gives wrong group ids and no error."""
+
+
+class Refusal(Exception):
+    """Why a kernel cannot run a problem. The text names the offending value."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+@attrs.frozen(eq=False)
+class Launch:
+    """One kernel launch. Its callables take the problem of a call, which has no RUNTIME."""
+
+    text: ProgramText
+    entry: str
+    buffers: Mapping[str, int]
+    """The arguments that it takes, in order, each with the width of its elements in bits."""
+    values: Sequence[Callable[[Any], int]]
+    scratch: Mapping[str, Callable[[Any], int]]
+    """The buffers that lie in the scratchpad, each with its size in bytes."""
+    grid: Callable[[Any], Grid]
+
+
+class Kernel(abc.ABC, Generic[P]):
+    name: ClassVar[str]
+    """<family>:<kind>:<name>"""
+    writes_padding: ClassVar[bool] = False
+    """Whether it zeroes the padding of a blocked dst. Otherwise another launch does."""
+
+    def layouts(self, problem: P, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
+        """What `any` should become, by view name; the default is row-major.
+
+        It is asked before `check`, and the answer must not depend on M.
+        """
+        return {}
+
+    def check(self, problem: P, facts: DeviceFacts) -> None:
+        """Raises Refusal if the kernel cannot run the problem, in which no layout is `any`."""
+
+    def drawback(self, problem: P, facts: DeviceFacts) -> str | None:
+        """Why a later kernel in the list is faster here, though this one accepts the problem."""
+        return None
+
+    @abc.abstractmethod
+    def launches(self, problem: P, facts: DeviceFacts) -> Sequence[Launch]: ...
+
+
+def flat_grid(items: int, facts: DeviceFacts) -> Grid:
+    """One work-item each, rounded up to whole work-groups."""
+    group = min(128, facts.max_work_group)
+    return (round_up(items, group),), (group,)

@@ -1,0 +1,37 @@
+"""What dispatch may know of a device. It is a plain value, so any GPU can be tested without it."""
+
+import attrs
+
+from .frozen_map import FrozenMap
+
+MAILBOX_WORDS = 2**20
+"""The size of a stream's mailbox; see `Source.mailbox`."""
+
+
+@attrs.frozen(cache_hash=True, kw_only=True)
+class DeviceFacts:
+    name: str
+    kind: str
+    """"gpu", "cpu" or "other"."""
+    platform: str = ""
+    driver: str = ""
+    compute_units: int = 1
+    max_work_group: int = 256
+    local_memory: int = 32768
+    max_parameter_bytes: int = 1024
+    """The most bytes that a kernel's arguments may take."""
+    extensions: frozenset[str] = frozenset()
+    vector_width: int = 1
+    """Floats in a native vector register."""
+    zen4: bool = False
+    """Whether kernels may use the instructions of AMD's Zen 4 CPUs, which later ones have too."""
+    exact_division: bool = False
+    """Whether a build may ask for correctly rounded f32 division and square root."""
+    nvidia_sm: int = 0
+    """NVIDIA's compute capability, 90 for Hopper; 0 on every other device."""
+    tuning: FrozenMap[tuple[int, ...]] = attrs.field(factory=FrozenMap)
+    """The tiles that the tuner found best on this device, by problem key."""
+
+    @property
+    def has_f64(self) -> bool:
+        return "cl_khr_fp64" in self.extensions

@@ -1,0 +1,1 @@
+"""Engines, streams and memories, and the runtimes that stand behind them."""

@@ -1,0 +1,42 @@
+"""The CPU gemm for any types and layouts."""
+
+from ..._codegen.kernel import Launch
+from ..._codegen.problem import GemmProblem
+from ..._codegen.source import Source
+from ..._core.device_facts import DeviceFacts
+from ..._core.extents import round_up
+from .tiles import Blocking, CpuGemm, has_integer_terms, has_runs, lanes, weights_piece
+
+
+class GemmBlocked(CpuGemm):
+    name = "cpu:gemm:blocked"
+
+    def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
+        source = Source(problem, facts)
+        height, width = _register_tile(problem.rows, facts)
+        source.define(
+            HEIGHT=height,
+            WIDTH=width,
+            PIECE=weights_piece(problem),
+            SHORT_PAIRS=has_integer_terms(problem) and _fits_shorts(problem),
+            WEIGHTS_BY_COLUMNS=has_runs(problem.weights, -2, facts),
+        )
+        blocking = Blocking(
+            height=height,
+            max_rows=24 * lanes(facts),  # CPUs with AVX-512 have 1 MB of L2 or more.
+            max_columns=384,
+            depth=2048 // lanes(facts),  # A slice of the panel fits L1.
+            facts=facts,
+        )
+        return [blocking.launch(source, problem, "gemm_blocked")]
+
+
+def _fits_shorts(problem: GemmProblem) -> bool:
+    zero_points = (problem.views.get(f"{name}_zero_points") for name in ("src", "weights"))
+    return all(view is None or view.dtype.bits <= 8 for view in zero_points)
+
+
+def _register_tile(rows: int, facts: DeviceFacts) -> tuple[int, int]:
+    """Rows and vectors that fill three quarters of the registers, or fewer to spare padding."""
+    height = rows if rows <= 6 else 4 if rows <= 16 and round_up(rows, 4) < round_up(rows, 6) else 6
+    return height, 4 if height <= 2 or lanes(facts) == 16 else 2

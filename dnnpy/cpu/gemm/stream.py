@@ -1,0 +1,106 @@
+"""The CPU gemm for a few rows, where reading and decoding the weights is most of the work."""
+
+from ..._codegen.kernel import Launch, require
+from ..._codegen.problem import GemmProblem
+from ..._codegen.source import Source
+from ..._core.device_facts import DeviceFacts
+from ..._core.dtypes import DType
+from ..._core.extents import RUNTIME, ceil_div
+from .tiles import (
+    Blocking,
+    CpuGemm,
+    has_integer_terms,
+    has_nibble_words,
+    has_runs,
+    lanes,
+    weights_piece,
+)
+
+_TILE_ROWS = 16
+_SHORTEST_K = 32
+"""Below it, sum(x * q) - zero * sum(x) too often cancels to little more than its rounding."""
+_SLOW_TO_DECODE = (DType.f8_e4m3, DType.f4_e2m1, DType.e8m0, DType.u4, DType.s4)
+_WITHIN_BF16 = (DType.bf16, DType.f8_e4m3, DType.f8_e5m2)
+_STRIPS = {8: (4, 2), 16: (8, 5)}
+"""By lanes: the tallest strip that fits the registers, and the tallest that spans a panel."""
+
+
+class GemmStream(CpuGemm):
+    name = "cpu:gemm:stream"
+
+    def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
+        super().check(problem, facts)
+        if has_nibble_words(problem, facts):
+            require(not has_integer_terms(problem), "packed 4-bit weights need s32 sums here")
+            require(problem.k >= _SHORTEST_K, f"K={problem.k!r} is below {_SHORTEST_K}")
+            return
+        weights = problem.weights
+        require(
+            has_runs(weights, -1, facts) and not weights.axes[-2].blocks,
+            f"the rows of weights {weights.desc} are not contiguous",
+        )
+
+    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
+        if has_nibble_words(problem, facts) and _multiplies_pairs(problem, facts):
+            return None
+        limit = _most_rows(problem, facts)
+        if problem.rows > limit:
+            return f"M={problem.rows} is above {limit}, which repays decoding into the cache"
+        return None
+
+    def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
+        source = Source(problem, facts)
+        tallest, tallest_wide = _STRIPS[lanes(facts)]
+        heights = _strip_heights(problem, tallest)
+        piece = weights_piece(problem)
+        if has_nibble_words(problem, facts):
+            # The zero point is taken off each piece's sum; short pieces keep that sum small.
+            piece = piece or 256
+            source.define(ZEN4=facts.zen4, BF16_PAIRS=_multiplies_pairs(problem, facts))
+        else:
+            stride = source.expression("row_stride", lambda p: p.weights.axes[-2].stride)
+            source.define(ROW_STRIDE=stride)
+        # Rows that lie far apart are read a few at a time, from end to end of the tile.
+        is_one_run = bool(problem.weights.axes[-1].blocks) or 0 < problem.n <= 128
+        source.define(
+            PIECE=piece,
+            HEIGHTS=sum(1 << height for height in heights),
+            TALLEST_WIDE=tallest_wide,
+            PREFETCH_BYTES=4096 if is_one_run else 256,
+        )
+        blocking = Blocking(
+            height=1,
+            max_rows=min(problem.rows, _TILE_ROWS),
+            max_columns=2048,
+            depth=4096 if is_one_run else 16,
+            facts=facts,
+        )
+        source.define(HEIGHT=max(heights))
+        return [blocking.launch(source, problem, "gemm_stream")]
+
+
+def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
+    """Whether bf16 dot products serve, which are twice as fast as any f32 kernel."""
+    is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
+    has_instruction = facts.zen4 and lanes(facts) == 16
+    may_round = problem.src.dtype == DType.f32 and problem.fpmath in ("bf16", "any")
+    return has_instruction and is_plain and (may_round or problem.src.dtype in _WITHIN_BF16)
+
+
+def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:
+    """Each strip of rows decodes the weights again."""
+    if has_nibble_words(problem, facts):
+        return 128 if facts.zen4 else 32
+    if problem.weights.dtype in _SLOW_TO_DECODE:
+        return _STRIPS[lanes(facts)][0]
+    return 16 if problem.weights.axes[-1].blocks else 8
+
+
+def _strip_heights(problem: GemmProblem, tallest: int) -> set[int]:
+    """Each height is more code to compile, so a problem gets only those it is likely to use."""
+    rows = min(problem.rows, _TILE_ROWS)
+    if problem.m != RUNTIME and problem.m == rows:
+        strips = ceil_div(rows, tallest)
+        return {rows // strips, ceil_div(rows, strips)}
+    tallest = min(rows, tallest)
+    return set(range(max(tallest - 3, 1), tallest + 1))

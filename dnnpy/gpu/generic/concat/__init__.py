@@ -1,0 +1,1 @@
+"""Concat kernels for any device."""

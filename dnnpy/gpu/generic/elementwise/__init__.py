@@ -1,0 +1,1 @@
+"""Kernels in which each result reads a few elements of each input."""

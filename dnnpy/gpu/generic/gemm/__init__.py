@@ -1,0 +1,1 @@
+"""Gemm kernels for any device."""

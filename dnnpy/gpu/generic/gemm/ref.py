@@ -1,0 +1,21 @@
+"""The gemm that accepts everything."""
+
+from ...._codegen.kernel import Kernel, Launch, flat_grid
+from ...._codegen.problem import GemmProblem
+from ...._codegen.source import Source
+from ...._core.device_facts import DeviceFacts
+
+
+class GemmRef(Kernel[GemmProblem]):
+    name = "generic:gemm:ref"
+
+    def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
+        source = Source(problem, facts)
+        source.define(PIECE=problem.k_piece or "K")
+        return [
+            source.launch(
+                "gpu/generic/gemm/ref.cl",
+                "gemm_ref",
+                lambda p: flat_grid(p.batch * p.m * p.n, facts),
+            )
+        ]

@@ -1,0 +1,1 @@
+"""Sums along an axis."""

@@ -1,0 +1,1 @@
+"""Kernels that normalize a row."""

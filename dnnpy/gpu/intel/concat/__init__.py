@@ -1,0 +1,1 @@
+"""Concat on block reads and writes."""

@@ -1,0 +1,1 @@
+"""Gemm kernels on tensor cores."""

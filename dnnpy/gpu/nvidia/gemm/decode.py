@@ -1,0 +1,81 @@
+"""The tensor-core kernel for few tokens."""
+
+from collections.abc import Mapping
+
+from ...._codegen.kernel import Grid, Launch, require
+from ...._codegen.problem import GemmProblem
+from ...._codegen.source import Source
+from ...._codegen.tunable import TunableGemm
+from ...._core.device_facts import DeviceFacts
+from ...._core.extents import RUNTIME
+from ...._core.memory_desc import MemoryDesc
+from .. import ptx_edits
+from . import decode_tiles, packed, tiles
+from .decode_tiles import DecodeTile
+
+_FEW_ROWS = 16
+_HEAD_START = 1.0
+"""The microseconds that wgmma takes longer to start."""
+
+
+class MmaDecode(TunableGemm[DecodeTile]):
+    name = "nvidia:gemm:mma_decode"
+
+    def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
+        return packed.preferred_layouts(problem) if facts.nvidia_sm else {}
+
+    def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
+        packed.require_tensor_cores(problem, facts)
+        src, weights = problem.src, problem.weights
+        require(src.dtype in packed.HALF_TYPES, f"src is {src.dtype}, not f16 or bf16")
+        require(RUNTIME not in (problem.n, problem.k), "N or K is RUNTIME")
+        if weights.dtype == src.dtype:
+            require(
+                weights.is_aligned(-2, 8) and problem.k % 8 == 0,
+                f"weights {weights.desc} are not aligned runs of 8 along K",
+            )
+        else:
+            require(packed.wants_packing(problem), f"weights are {weights.dtype}, src {src.dtype}")
+            require(packed.is_packed(problem), f"weights are {weights.desc.tag}: ask for 'any'")
+        packed.require_fusable_parameters(problem)
+
+    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
+        if problem.rows <= _FEW_ROWS:
+            return None
+        if not decode_tiles.can_share_tokens(problem, facts):
+            return f"M={problem.rows} is above {_FEW_ROWS}: it would reread the weights"
+        own = decode_tiles.single_wave_time(problem, facts)
+        tiled = tiles.ranked(tiles.WGMMA_PACKED, problem, facts, 2, facts.compute_units)
+        if own > min(tiled.values()) + _HEAD_START:
+            return f"M={problem.rows} is too many tokens for weights of {problem.k} x {problem.n}"
+        return None
+
+    def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> list[DecodeTile]:
+        return [*decode_tiles.ranked(problem, facts)]
+
+    def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
+        tile = self.tile(problem, facts)
+        dtype = problem.src.dtype
+        source = Source(problem, facts)
+        packed.define_half(source, dtype)
+        source.define(
+            MMA=f'"m16n8k16.row.col.f32.{dtype}.{dtype}.f32"',
+            OCTETS=tile.octets,
+            STRIPS=tile.strips,
+            TEAMS=tile.teams,
+            UNITS=tile.units,
+            SHARES_TOKENS=tile.shares_tokens,
+            SPLITS=tile.splits,
+            PIECE=packed.units_per_piece(problem, tile.units),
+            FOLDS_ZERO=packed.folds_zero(problem),
+        )
+        packed.declare_quads(source, problem)
+        if tile.splits > 1:
+            source.mailbox()
+
+        def grid(p: GemmProblem) -> Grid:
+            return (tile.groups(p.batch, p.m, p.n) * tile.threads,), (tile.threads,)
+
+        # Only sm_90a may declare more than 48 KB of shared memory.
+        edits = (ptx_edits.resident(tile.resident), *[ptx_edits.SM90A] * tile.shares_tokens)
+        return [source.launch("gpu/nvidia/gemm/decode.cl", "decode", grid, binary_edits=edits)]

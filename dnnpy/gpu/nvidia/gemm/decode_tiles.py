@@ -1,0 +1,160 @@
+"""How the decode kernel may divide a problem, and how long each way takes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ...._codegen.problem import ROW_BUCKETS, GemmProblem
+from ...._core.device_facts import MAILBOX_WORDS, DeviceFacts
+from ...._core.extents import RUNTIME, ceil_div, round_up
+from . import packed, tiles
+
+_WIDEST = 8
+
+# Microseconds, fitted to times on an H100.
+_SHARED_STRIP = (0.43, 0.52, 0.66, 0.82)
+_DIRECT_STRIP = (0.40, 0.56)
+"""To multiply a strip over 1024 of K, by one octet of tokens, two and so on."""
+_DIRECT_TOKEN = 0.012
+"""What each token that is loaded directly adds to that."""
+_SHARED_START = (0.25, 0, 0, 0)
+_DIRECT_START = (0, 0.3)
+_RESULT = 0.1
+"""For each result that a thread finishes."""
+_JOIN = 0.3
+_JOINED_SUM = 0.025
+"""For each sum that a thread collects from another part of K."""
+
+
+class DecodeTile(NamedTuple):
+    """See decode.cl."""
+
+    octets: int
+    strips: int
+    teams: int
+    units: int
+    shares_tokens: int
+    splits: int
+    resident: int
+    """How many work-groups must fit a multiprocessor, which limits their registers."""
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.strips * self.teams
+
+    def groups(self, batch: int, m: int, n: int) -> int:
+        return batch * ceil_div(m, 8 * self.octets) * ceil_div(n, 32 * self.strips) * self.splits
+
+
+def ranked(problem: GemmProblem, facts: DeviceFacts) -> Mapping[DecodeTile, float]:
+    """The tiles with their estimated times, fastest first."""
+    times = {}
+    for splits in (1, 2, 3, 4, 8):
+        for tile in (*_direct(problem, facts, splits), *_shared(problem, facts, splits)):
+            if splits == 1 or _can_split(problem, facts, tile):
+                times[tile] = _time(problem, facts, tile)
+    return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def single_wave_time(problem: GemmProblem, facts: DeviceFacts) -> float:
+    """The best time with all work-groups at once. The estimates leave out what more waves cost."""
+    times = ranked(problem, facts)
+    at_once = (times[tile] for tile in times if _is_one_wave(problem, facts, tile))
+    return min(at_once, default=math.inf)
+
+
+def can_share_tokens(problem: GemmProblem, facts: DeviceFacts) -> bool:
+    """It takes more shared memory than GPUs before Hopper are known to give OpenCL."""
+    src = problem.src
+    is_strided = src.stride(-1) == 1 and src.stride(-2) is not None
+    has_lines = is_strided and src.is_aligned(-1, 8) and problem.k % 8 == 0
+    return has_lines and facts.nvidia_sm == 90 and packed.wants_packing(problem)
+
+
+def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
+    """One strip each, and as many work-groups on a multiprocessor as make a single wave."""
+    octets = min(2, ceil_div(problem.rows, 8))
+    tile = DecodeTile(octets, 1, 1, _long_step(problem), False, splits, 1)
+    load = _load(problem, facts, tile)
+    resident = load if load <= 6 else 4
+    long = tile._replace(teams=(32 - 8 * octets) // resident, resident=resident)
+    short = long._replace(teams=(40 - 8 * octets) // resident, units=max(1, tile.units // 2))
+    # A lone work-group ends sooner with more warps; several want more loads in flight.
+    prefers_short = load == 1 or short.units == long.units or _has_bulky_parameters(problem)
+    for tile in (short, long) if prefers_short else (long, short):
+        yield _with_work_for_every_team(problem, tile)
+
+
+def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
+    """One work-group on each multiprocessor, as narrow as makes a single wave."""
+    if not can_share_tokens(problem, facts):
+        return
+    octets = ceil_div(problem.rows, 8 * ceil_div(problem.rows, 32))
+    # The most warps and the longest step that do not spill.
+    warps, units = (24, 16, 12, 12)[octets - 1], _long_step(problem)
+    if _has_bulky_parameters(problem):
+        warps, units = (16, 12, 12, 12)[octets - 1], units if octets <= 2 else 2
+    tile = DecodeTile(octets, 1, 1, units, True, splits, 1)
+    widths = (tile._replace(strips=strips) for strips in range(1, _WIDEST + 1))
+    fitting = (wide for wide in widths if _load(problem, facts, wide) == 1)
+    tile = next(fitting, tile._replace(strips=4, resident=max(1, warps // 8)))
+    team_bytes = 2 * 8 * octets * 64 * tile.units
+    teams = min(warps // (tile.strips * tile.resident), tiles.HOPPER_SHARED_BYTES // team_bytes)
+    yield _with_work_for_every_team(problem, tile._replace(teams=teams))
+
+
+def _long_step(problem: GemmProblem) -> int:
+    """The units that fill 16 registers."""
+    return 16 // problem.weights.dtype.bits
+
+
+def _has_bulky_parameters(problem: GemmProblem) -> bool:
+    """Whether a long step's scales and zero points take more than three registers."""
+    units = _long_step(problem)
+    bits = sum(
+        problem.views[name].dtype.bits for name in packed.PARAMETERS if name in problem.views
+    )
+    return units // packed.units_per_piece(problem, units) * ceil_div(bits, 8) > 3
+
+
+def _with_work_for_every_team(problem: GemmProblem, tile: DecodeTile) -> DecodeTile:
+    return tile._replace(teams=min(tile.teams, ceil_div(problem.k, 32 * tile.units * tile.splits)))
+
+
+def _groups(problem: GemmProblem, tile: DecodeTile) -> int:
+    batch, m, _, n = tiles.likely_extents(problem)
+    return tile.groups(batch, m, n)
+
+
+def _load(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> int:
+    """The work-groups of the busiest multiprocessor."""
+    return ceil_div(_groups(problem, tile), facts.compute_units)
+
+
+def _is_one_wave(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bool:
+    return _load(problem, facts, tile) <= tile.resident
+
+
+def _can_split(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bool:
+    """In every call, all parts must run at once and their sums fit the mailbox."""
+    if problem.batch == RUNTIME or problem.rows >= ROW_BUCKETS[-1]:
+        return False  # Nothing bounds the size of a call.
+    words = _groups(problem, tile) * 8 * tile.octets * 32 * tile.strips
+    is_long = problem.k >= 256 * tile.splits
+    return is_long and _is_one_wave(problem, facts, tile) and words <= MAILBOX_WORDS
+
+
+def _time(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> float:
+    tokens, load = min(problem.rows, 8 * tile.octets), _load(problem, facts, tile)
+    column = tile.octets - 1
+    if tile.shares_tokens:
+        # The warps keep in step, so the busiest of the four schedulers sets the pace.
+        warps = tile.strips * tile.teams * tile.resident
+        start, per_strip = _SHARED_START[column], _SHARED_STRIP[column] * round_up(warps, 4) / warps
+    else:
+        start, per_strip = _DIRECT_START[column], _DIRECT_STRIP[column] + _DIRECT_TOKEN * tokens
+    multiplying = load * tile.strips * per_strip * problem.k / 1024 / tile.splits
+    results = ceil_div(tokens, tile.teams)
+    joining = _JOIN + _JOINED_SUM * results * (tile.splits - 1) if tile.splits > 1 else 0
+    looping = tiles.overlapped(multiplying, tiles.reading_time(problem, facts))
+    return start + looping + _RESULT * results + joining

@@ -1,0 +1,86 @@
+// A warp's sums when packed weights are the A operand: WARP_N columns by TILE_M tokens, as ROWS
+// rows of 16x8 fragments. Also the dequantization that feeds them.
+//
+// WARP_N is a strip, of which lane group g has columns 4g .. 4g+3, or half a strip, of which it has
+// 2g and 2g + 1. The narrow form leaves registers for twice the tokens, and so dequantizes less.
+//
+// PIECE units share a scale and a zero point, which become two words a column: the factor and the
+// term. With SCALES_IN_PAIRS these are pairs; otherwise they are floats, and the weight is rounded
+// to 16 bits only after both were applied.
+
+#include "gpu/nvidia/gemm/packed.h"
+
+#define ROWS (WARP_N / 16)
+#define CHUNK_M (ROWS == 1 && TILE_M % 64 == 0 ? 64 : 32)
+#define CHUNK_N WARP_N
+#define CHUNKS CEIL_DIV(TILE_M, CHUNK_M)
+#define CHUNK_STEP_M CHUNK_M
+#define CHUNK_STEP_N 0
+
+#define UNITS (TILE_K / 32)
+#define SCALES_INSIDE (HAS_weights_scales && !SCALES_WEIGHTS)
+#define STRIP_BYTES (UNITS * BLOCKS * 512)
+
+// Writes and reads both touch every bank once.
+INLINE int chunk_offset(int row, int column) {
+    if (ROWS == 2) return row * 128 + (column * 4 ^ row % 8 * 16);
+    return (row * 64 + column * 4) ^ row / 2 % 4 * 32 ^ row / 2 % 2 * 16;
+}
+
+INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int lane) {
+    const int g = lane / 4, t = lane % 4;
+    UNROLL for (int i = 0; i < CHUNK_M / 4; i++) {
+        if (chunk * CHUNK_M + i / 2 * 8 >= TILE_M) continue;
+        const float* upper = sums + chunk * CHUNK_M / 2 + i / 2 * 4 + i % 2;
+        local uchar* to = staging + chunk_offset(i / 2 * 8 + 2 * t + i % 2, 2 * ROWS * g);
+#if ROWS == 2
+        *(local float4*)to = (float4)(upper[0], upper[2], upper[TILE_M / 2], upper[TILE_M / 2 + 2]);
+#else
+        *(local float2*)to = (float2)(upper[0], upper[2]);
+#endif
+    }
+}
+
+// The factor and the term of a column whose number is r modulo 4.
+INLINE uint2 column_words(float scale, float zero, int r) {
+    if (!SCALES_INSIDE) scale = 1;
+    if (SCALES_IN_PAIRS) return (uint2)(make_pair(scale, scale), zero_bias(zero, r));
+    return as_uint2((float2)(scale, -zero * scale));
+}
+
+// This lane's four words from each block of a unit, in a swizzled tile of strips.
+INLINE uint8 load_unit(uint tile, int warp, int unit) {
+    const uint lane = get_local_id(0) % 32;
+    const uint start = warp * WARP_N / 32 * STRIP_BYTES + unit * BLOCKS * 512 + lane / 8 * 16;
+#if ROWS == 2
+    const uint cell = start + lane % 8 * 64;
+    const uint4 first = load_matrices(tile + swizzled(cell));
+    return (uint8)(first, BLOCKS == 1 ? first : load_matrices(tile + swizzled(cell + 512)));
+#else
+    // Two lane groups share a cell's columns: the odd one takes the upper nibbles, or the second block.
+    const uint cell = start + (warp % 2 * 4 + lane % 8 / 2) * 64 + lane % BLOCKS * 512;
+    const uint4 words = load_matrices(tile + swizzled(cell)) >> (BLOCKS == 1 ? lane / 4 % 2 * 8 : 0);
+    return (uint8)(words, words);
+#endif
+}
+
+INLINE uint dequantize_pair(uint first, uint last, int r, uint factor, uint term) {
+#if SCALES_IN_PAIRS
+    const uint pair = unpack(first, last, r, term);
+    return SCALES_INSIDE ? pair_mul(pair, factor) : pair;
+#else
+    const float2 two = split_pair(unpack(first, last, r, zero_bias(0, r))) * as_float(factor) + as_float(term);
+    return make_pair(two.x, two.y);
+#endif
+}
+
+// The A operand for one `row` of fragments, over half `step` of a unit. `factors` holds the factors
+// and then the terms of this lane's columns.
+INLINE uint4 dequantize(uint8 words, uint8 factors, int row, int step) {
+    const uint2 first = step ? words.s23 : words.s01, last = step ? words.s67 : words.s45;
+    const uint2 factor = row ? factors.s23 : factors.s01, term = row ? factors.s67 : factors.s45;
+    return (uint4)(dequantize_pair(first.x, last.x, 2 * row, factor.x, term.x),
+                   dequantize_pair(first.x, last.x, 2 * row + 1, factor.y, term.y),
+                   dequantize_pair(first.y, last.y, 2 * row, factor.x, term.x),
+                   dequantize_pair(first.y, last.y, 2 * row + 1, factor.y, term.y));
+}

@@ -1,0 +1,129 @@
+"""The weight layouts that all NVIDIA kernels share, so that one copy serves every M."""
+
+import math
+
+from ...._codegen.kernel import require
+from ...._codegen.problem import GemmProblem
+from ...._codegen.source import Source
+from ...._codegen.view import View
+from ...._core.device_facts import DeviceFacts
+from ...._core.dtypes import DType
+from ...._core.extents import RUNTIME, round_up
+from ...._core.memory_desc import MemoryDesc
+from ...._core.tags import AXIS_LETTERS
+
+HALF_TYPES = (DType.f16, DType.bf16)
+PACKED_TYPES = (DType.u4, DType.s4, DType.f4_e2m1, DType.u8, DType.s8)
+PARAMETERS = ("weights_scales", "weights_zero_points")
+UNIT = 32
+"""The side of the square of weights that one warp loads at once; see packed.h."""
+
+_WEIGHT_BLOCKS = {4: "{N}{K}8{n}32{k}4{n}", 8: "{N}{K}2{n}@2.8{n}@4.32{k}2{n}@1"}
+
+
+def require_tensor_cores(problem: GemmProblem, facts: DeviceFacts) -> None:
+    require(facts.nvidia_sm >= 80, f"{facts.name} is not an NVIDIA GPU of sm_80 or later")
+    require(not problem.uses_f64, "a tensor is f64")
+
+
+def wants_packing(problem: GemmProblem) -> bool:
+    return problem.src.dtype in HALF_TYPES and problem.weights.dtype in PACKED_TYPES
+
+
+def preferred_layouts(problem: GemmProblem) -> dict[str, MemoryDesc]:
+    weights = problem.weights
+    if RUNTIME in weights.desc.dims:
+        return {}
+    if not wants_packing(problem):
+        return {"weights": k_innermost(weights.desc.dims, weights.dtype, k_axis=-2)}
+    layouts = {"weights": _tagged(weights, _WEIGHT_BLOCKS[weights.dtype.bits])}
+    for name in PARAMETERS:
+        view = problem.views.get(name)
+        if view and view.varies(-2) and view.varies(-1) and view.groups[-1] == 1:
+            layouts[name] = _tagged(view, "{N}{k}32{n}")
+    return layouts
+
+
+def k_innermost(dims: tuple[int, ...], dtype: DType, k_axis: int) -> MemoryDesc:
+    """A layout whose runs along K each start on a 16-byte boundary."""
+    other_axis = -3 - k_axis
+    strides = list(
+        MemoryDesc(
+            (*dims[:-2], dims[other_axis], round_up(dims[k_axis], 128 // dtype.bits)), dtype
+        ).strides
+    )
+    if k_axis == -2:
+        strides[-2:] = strides[-1], strides[-2]
+    return MemoryDesc(dims, dtype, strides=strides)
+
+
+def is_packed(problem: GemmProblem) -> bool:
+    weights = problem.weights
+    if not wants_packing(problem) or weights.desc._is_runtime or not weights.aligned:
+        return False
+    wanted = _tagged(weights, _WEIGHT_BLOCKS[weights.dtype.bits])
+    return all(
+        mine.digits == theirs.digits
+        for mine, theirs in zip(weights.axes[-2:], wanted._axes[-2:], strict=True)
+    ) and all(digit.stride % UNIT**2 == 0 for axis in weights.axes[:-2] for digit in axis.digits)
+
+
+def require_fusable_parameters(problem: GemmProblem) -> None:
+    """What a kernel that dequantizes in its loop can apply."""
+    require("src_zero_points" not in problem.views, "src has zero points")
+    group = problem.k_group("src_scales")
+    require(not group, f"src scales change every {group} along K")
+    piece = problem.k_piece
+    require(piece % UNIT == 0, f"groups of {piece} along K are not a multiple of {UNIT}")
+
+
+def folds_zero(problem: GemmProblem) -> bool:
+    zero_points = problem.views.get("weights_zero_points")
+    dtype = problem.weights.dtype
+    return zero_points is not None and zero_points.dtype == dtype and dtype.is_integer
+
+
+def units_per_piece(problem: GemmProblem, units: int) -> int:
+    """How many of `units` neighbouring units share their scales and zero points."""
+    return math.gcd(problem.k_piece // UNIT, units)
+
+
+def define_half(source: Source[GemmProblem], dtype: DType) -> None:
+    source.define(HALF=f'"{dtype}"', IS_BF16=dtype == DType.bf16)
+
+
+def declare_quads(source: Source[GemmProblem], problem: GemmProblem) -> None:
+    for name, neutral in zip(PARAMETERS, (1, 0), strict=True):
+        source.code(_quad_macros(name, problem.views.get(name), neutral))
+
+
+def _quad_macros(name: str, view: View | None, neutral: int) -> str:
+    """`_quad` loads the bits of a lane's four columns, and `_of_quad` decodes one of them.
+
+    They are apart so that nothing waits for the load until the value is needed.
+    """
+    if view is None:
+        load, value = "(uint4)0", str(neutral)
+    else:
+        bits, padded = view.dtype.bits, view.axes[-1].padded
+        if view.is_aligned(-1, 4) and padded % 4 == 0:
+            word = {4: "ushort", 8: "uint", 16: "uint2", 32: "uint4"}[bits]
+            at = f"(global const {word}*){name}_ptr + {name}_offset(b, k, min(n, {padded - 4})) / 4"
+            load = f"(uint4)(*({at}){', 0' * (4 - max(1, bits // 8))})"
+        else:
+            cast = "as_uint" if view.dtype == DType.f32 else "(uint)"
+            gets = (f"{name}_get({name}_offset(b, k, min(n + {r}, N - 1)))" for r in range(4))
+            load, bits = f"(uint4)({', '.join(f'{cast}({get})' for get in gets)})", 32
+        words = [f"(q).s{r * bits // 32} >> {r * bits % 32}" for r in range(4)]
+        word = (
+            f"((r) == 0 ? {words[0]} : (r) == 1 ? {words[1]} : (r) == 2 ? {words[2]} : {words[3]})"
+        )
+        raw = f"as_float({word})" if view.dtype == DType.f32 else f"({name}_t){word}"
+        value = f"decode_{view.dtype}({raw}{' & 15' * (bits == 4)})"
+    return f"#define {name}_quad(b, k, n) {load}\n#define {name}_of_quad(q, r) {value}"
+
+
+def _tagged(view: View, pattern: str) -> MemoryDesc:
+    *batch, k, n = list(AXIS_LETTERS[: len(view.extents)])
+    tag = "".join(batch) + pattern.format(k=k, n=n, K=k.upper(), N=n.upper())
+    return MemoryDesc(view.desc.dims, view.dtype, tag)

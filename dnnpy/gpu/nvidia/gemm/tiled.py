@@ -1,0 +1,87 @@
+"""What the two tiled tensor-core kernels share: the choice of a tile, split K and stage sizes."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
+
+from ...._codegen.epilogue import fetching_epilogue_source
+from ...._codegen.kernel import Launch
+from ...._codegen.problem import GemmProblem
+from ...._codegen.source import Source
+from ...._codegen.tunable import TunableGemm
+from ...._core.device_facts import DeviceFacts
+from ...._core.dtypes import DType
+from ...._core.extents import RUNTIME, round_up
+from ...._core.memory_desc import MemoryDesc
+from . import packed, tiles
+from .operands import Operands, choose_operands, declare_operands
+from .repack import copy_launches
+from .tiles import Schedule, Tile
+
+_FEW_ROWS = 8
+
+
+class TiledKernel(TunableGemm[Tile]):
+    has_fp8: ClassVar[bool]
+    groups_per_unit: ClassVar[int]
+    """How many work-groups share a multiprocessor."""
+
+    @abc.abstractmethod
+    def shapes(self, operands: Operands) -> tiles.Shapes: ...
+
+    @abc.abstractmethod
+    def gemm_launch(
+        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
+    ) -> Launch: ...
+
+    def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
+        return packed.preferred_layouts(problem) if facts.nvidia_sm else {}
+
+    def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
+        choose_operands(problem, facts, self.has_fp8)
+
+    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
+        if problem.rows <= _FEW_ROWS:
+            return f"M={problem.rows} would leave its tiles nearly empty"
+        if problem.n != RUNTIME and problem.n < _FEW_ROWS:
+            return f"N={problem.n} would leave its tiles nearly empty"
+        return None
+
+    def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> Sequence[Tile]:
+        operands = choose_operands(problem, facts, self.has_fp8)
+        resident = self.groups_per_unit * facts.compute_units
+        shapes = self.shapes(operands)
+        return [*tiles.ranked(shapes, problem, facts, operands.element_bytes, resident)]
+
+    def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
+        operands = choose_operands(problem, facts, self.has_fp8)
+        gemm = self.gemm_launch(problem, facts, operands, self.tile(problem, facts))
+        return [*copy_launches(problem, facts, operands), gemm]
+
+
+def declare_tiles(
+    source: Source[GemmProblem], problem: GemmProblem, operands: Operands, tile: Tile, resident: int
+) -> Callable[[GemmProblem], int]:
+    """Returns how many pieces of work a call has. `resident` work-groups can run at once."""
+
+    def schedule(p: GemmProblem) -> Schedule:
+        return tile.schedule(p.batch, p.m, p.n, p.k * operands.element_bytes, resident)
+
+    declare_operands(source, problem, operands)
+    tile_k = tile.k_bytes // operands.element_bytes
+    source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k)
+    if operands.is_packed:
+        source.define(PIECE=packed.units_per_piece(problem, tile_k // packed.UNIT))
+    source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
+    source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
+    sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
+    source.scratch("partial", DType.f32, lambda p: schedule(p).split_pieces * sums)
+    source.mailbox()
+    source.late_code(fetching_epilogue_source(problem))
+    return lambda p: schedule(p).whole_tiles + schedule(p).split_pieces
+
+
+def stage_bytes(problem: GemmProblem, operands: Operands, tile: Tile) -> int:
+    """The shared memory that the operands of one stage take."""
+    bits = problem.weights.dtype.bits if operands.is_packed else operands.weights.dtype.bits
+    return tile.k_bytes * (tile.m + tile.n * bits // (8 * operands.element_bytes))

@@ -1,0 +1,155 @@
+"""Tile shapes with what they cost, and the rules that choose among them."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ...._codegen.problem import GemmProblem
+from ...._core.device_facts import DeviceFacts
+from ...._core.extents import RUNTIME, ceil_div
+
+HOPPER_SHARED_BYTES = 225 * 1024
+"""Of 227 KB, since aligning an array can take one more, and wgmma's barriers part of another."""
+_LEAST_SPLIT_BYTES = 1024
+"""A shorter part of K saves less time than adding up the parts takes."""
+_READ_RATE = 23_500
+"""A multiprocessor's share of the memory's bandwidth, in bytes a microsecond."""
+_UNKNOWN_EXTENT = 2048
+"""What tiles are chosen for when N or K is RUNTIME."""
+
+
+class Schedule(NamedTuple):
+    """See tile_order.h."""
+
+    whole_tiles: int
+    split_tiles: int
+    splits: int
+
+    @property
+    def split_pieces(self) -> int:
+        return self.split_tiles * self.splits
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k_bytes: int
+    """The depth of a stage, in bytes of src."""
+    max_splits: int
+
+    def schedule(self, batch: int, m: int, n: int, k_bytes: int, resident: int) -> Schedule:
+        """Splits the tiles of a last, thin wave. All their pieces must run at once."""
+        tiles = batch * ceil_div(m, self.m) * ceil_div(n, self.n)
+        last_wave = tiles % resident
+        splits = min(self.max_splits, resident // max(last_wave, 1), k_bytes // _LEAST_SPLIT_BYTES)
+        if splits < 2 or not last_wave:
+            return Schedule(tiles, 0, 1)
+        return Schedule(tiles - last_wave, last_wave, splits)
+
+
+class Shape(NamedTuple):
+    """A tile, and the microseconds that one work-group takes with it."""
+
+    m: int
+    n: int
+    k_bytes: int
+    per_kilobyte: float
+    """For each 1024 bytes of src along K."""
+    finish: float
+    """To store its results."""
+    join: float
+    """To add up the parts of a split K."""
+
+
+Shapes = tuple[Shape, ...]
+
+
+def _shapes(
+    per_kilobyte: Mapping[tuple[int, int], Mapping[int, float]],
+    finish: float,
+    join: tuple[float, float],
+) -> Shapes:
+    """`per_kilobyte` goes by (n, k_bytes), then m. `finish` and `join[1]` are per 128 x 128."""
+    return tuple(
+        Shape(m, n, k_bytes, cost, finish * m * n / 128**2, join[0] + join[1] * m * n / 128**2)
+        for (n, k_bytes), costs in per_kilobyte.items()
+        for m, cost in costs.items()
+    )
+
+
+# Fitted to times on an H100.
+WGMMA_PACKED = _shapes(
+    {
+        (64, 256): {80: 1.28, 96: 1.37, 112: 1.48, 128: 1.6, 144: 1.74, 160: 1.88,
+                    176: 2.0, 192: 2.14},
+        (128, 512): {32: 1.36},
+        (128, 256): {48: 1.85, 64: 1.88, 80: 2.06, 96: 2.25, 112: 2.46, 128: 2.68, 144: 2.92,
+                     160: 3.17, 176: 3.42, 192: 3.68},
+        (128, 128): {208: 4.08, 224: 4.35, 240: 4.65, 256: 4.9},
+        (256, 256): {32: 2.6, 64: 3.16, 96: 3.95, 128: 4.91},
+    },
+    finish=1.9,
+    join=(2.2, 1.8),
+)  # fmt: skip
+WGMMA_DENSE = _shapes(
+    {
+        (64, 128): {64: 1.33, 128: 1.69},
+        (128, 128): {64: 1.68, 128: 2.6},
+        (192, 128): {128: 3.8},
+        (256, 128): {64: 2.75, 128: 4.95},
+    },
+    finish=1.06,
+    join=(1.8, 3.5),
+)
+MMA_PACKED = (
+    Shape(32, 128, 128, 3.5, 0.5, 3.0),
+    Shape(64, 128, 64, 5.5, 0.8, 3.0),
+    Shape(128, 128, 64, 9.0, 1.5, 4.0),
+)
+MMA_DENSE = (
+    Shape(32, 128, 64, 4.0, 0.5, 3.0),
+    Shape(64, 128, 64, 5.5, 0.8, 3.0),
+    Shape(128, 128, 64, 9.0, 1.5, 4.0),
+)
+
+
+def ranked(
+    shapes: Shapes, problem: GemmProblem, facts: DeviceFacts, element_bytes: int, resident: int
+) -> Mapping[Tile, float]:
+    """The tiles with their estimated times, fastest first."""
+    batch, m, k, n = likely_extents(problem)
+    return _ranked(shapes, batch, m, n, k * element_bytes, resident, reading_time(problem, facts))
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(
+    shapes: Shapes, batch: int, m: int, n: int, k_bytes: int, resident: int, reading: float
+) -> Mapping[Tile, float]:
+    times: dict[tuple[Shape, Schedule], tuple[float, Tile]] = {}
+    for shape in shapes:
+        for max_splits in (1, 2, 4, 8):
+            tile = Tile(shape.m, shape.n, shape.k_bytes, max_splits)
+            schedule = tile.schedule(batch, m, n, k_bytes, resident)
+            waves, is_split = ceil_div(schedule.whole_tiles, resident), bool(schedule.split_tiles)
+            summing = (waves + is_split / schedule.splits) * shape.per_kilobyte * k_bytes / 1024
+            ending = (waves + is_split) * shape.finish + is_split * shape.join
+            times.setdefault((shape, schedule), (overlapped(summing, reading) + ending, tile))
+    return {tile: time for time, tile in sorted(times.values())}
+
+
+def likely_extents(problem: GemmProblem) -> tuple[int, int, int, int]:
+    """The batch, M, K and N that tiles are chosen for."""
+    k, n = (_UNKNOWN_EXTENT if extent == RUNTIME else extent for extent in (problem.k, problem.n))
+    return 1 if problem.batch == RUNTIME else problem.batch, problem.rows, k, n
+
+
+def reading_time(problem: GemmProblem, facts: DeviceFacts) -> float:
+    batch, m, k, n = likely_extents(problem)
+    bits = batch * k * (m * problem.src.dtype.bits + n * problem.weights.dtype.bits)
+    return bits / 8 / (facts.compute_units * _READ_RATE)
+
+
+def overlapped(first: float, second: float) -> float:
+    """The slower of two things sets the pace, and the other still holds it up a little."""
+    return math.pow(first**4 + second**4, 0.25)

@@ -1,0 +1,137 @@
+// Hopper's gemm. One work-group stays on each multiprocessor and walks over tiles (tile_order.h).
+//
+//    warp 0        copies tiles of src and weights --+
+//    warps 1..3    prepare scales and zero points  --+--> a ring of STAGES stages, TILE_K deep
+//                                                    |    `full` and `empty` barriers guard each
+//    warps 4..     GROUPS warpgroups multiply     <--+    and then finish the tile (tile_output.h)
+//
+// Dense: each warpgroup takes 64 rows of the tile; both operands come from shared memory.
+// PACKED: each takes 64 or 128 columns, and dequantizes them into registers while its last wgmma runs.
+//
+// The copy engine reads operand A (src) and B (weights) as lines of bytes: X_LINE_BYTES apart, with
+// K along the line unless X_TRANSPOSED. It supplies zeros beyond K.
+
+#include "gpu/nvidia/hopper.h"
+#include "gpu/nvidia/gemm/tile_order.h"
+
+#define WARPS (4 * GROUPS)
+#define A_BYTES (TILE_M * TILE_K * ELEMENT_BYTES)
+#if PACKED
+#define WARP_N (TILE_N / WARPS)
+#include "gpu/nvidia/gemm/fragments_packed.h"
+#include "gpu/nvidia/gemm/shared_factors.h"
+#define B_BYTES (TILE_N / 32 * STRIP_BYTES)
+#else
+#define WARP_M 16
+#define WARP_N TILE_N
+#include "gpu/nvidia/gemm/fragments_dense.h"
+#define B_BYTES (TILE_N * 128)
+#define FACTOR_BYTES 0
+#endif
+#include "gpu/nvidia/gemm/tile_output.h"
+
+#define STAGE_BYTES (A_BYTES + B_BYTES + (FACTOR_BYTES + 1023) / 1024 * 1024)
+#define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
+
+// Three warpgroups share 504 registers. The first needs more to load several rounds of factors at once
+// (wgmma_fill.h), or those of a ragged N one by one.
+#define GATHERS_ROUNDS (FACTOR_BYTES > 2048 && SUM_COUNT <= 64 && !RAGGED_FACTORS)
+#if GATHERS_ROUNDS
+#define FILLING_REGISTERS 120
+#define SUMMING_REGISTERS 192
+#elif RAGGED_FACTORS
+#define FILLING_REGISTERS 56
+#define SUMMING_REGISTERS 224
+#else
+#define FILLING_REGISTERS 40
+#define SUMMING_REGISTERS 232
+#endif
+
+// A place in the ring. Barriers follow the stages and the staging area.
+typedef struct {
+    uint start, stage, lap;
+} Ring;
+#define stage_address(ring) ((ring).start + (ring).stage * STAGE_BYTES)
+#define stage_factors(ring) ((local uchar*)(size_t)(stage_address(ring) + A_BYTES + B_BYTES))
+#define full_barrier(ring) ((ring).start + STAGES * STAGE_BYTES + WARPS * 4096 + (ring).stage * 16)
+#define empty_barrier(ring) (full_barrier(ring) + 8)
+
+INLINE void advance(Ring* ring) {
+    if (++ring->stage == STAGES) {
+        ring->stage = 0;
+        ring->lap ^= 1;
+    }
+}
+
+INLINE void signal(uint address) {
+    if (get_local_id(0) % 32 == 0) barrier_arrive(address);
+}
+
+#define FOR_EACH_WORK(index) \
+    NO_UNROLL for (int index = get_group_id(0); index < WORK_COUNT; index += get_num_groups(0))
+
+// The warps that fill the ring find their first work before they wait for the maps and barriers.
+INLINE void await_setup(void) {
+    sync_warp();
+    __asm__ volatile("bar.sync 1, %0;" :: "n"(32 * (WARPS + (FACTOR_BYTES ? 4 : 1))) : "memory");
+}
+
+#include "gpu/nvidia/gemm/wgmma_fill.h"
+#include "gpu/nvidia/gemm/wgmma_stages.h"
+
+// The first four of the warps that will multiply make a tensor map each, and one the barriers too.
+INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int warp) {
+    if (warp == WARPS - 1 && get_local_id(0) % 32 < STAGES) {
+        const Ring mine = {ring.start, get_local_id(0) % 32, 0};
+        barrier_init(full_barrier(mine), FACTOR_BYTES ? 2 : 1);
+        barrier_init(empty_barrier(mine), WARPS);
+        publish_barriers();
+    }
+    if (warp < 4) make_map(ARGS, maps, draft, warp);
+}
+
+INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
+    FOR_EACH_WORK(index) {
+        const Work work = find_work(ARGS, index);
+        sum_t sums[SUM_COUNT] = {}, part[WGMMA_N / 2] = {};
+        pin(sums, SUM_COUNT);
+        uint previous = 0;
+        int step = work.first_step;
+        NO_UNROLL do {
+            multiply_stage(sums, part, ring, warp, previous);
+            previous = empty_barrier(ring);
+            advance(&ring);
+        } while (++step < work.end_step);
+        wgmma_wait(0);
+        pin(sums, SUM_COUNT);
+        signal(previous);
+        finish_tile(ARGS, sums, staging, work, warp,
+                    (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
+    }
+}
+
+kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_gemm(PARAMS) {
+    local uchar stages[STAGES * STAGE_BYTES + WARPS * 4096 + STAGES * 16] __attribute__((aligned(1024)));
+    const int warp = warp_index();
+    // Without `uniform`, the compiler works the address out in every stage, from a slow special register.
+    Ring ring = {uniform(shared_address(stages)), 0, 0};
+    global uchar* maps = maps_ptr + (-(size_t)maps_ptr & 127) + get_group_id(0) * 512;
+
+    if (warp < 4) {
+#if GROUPS > 1
+        release_registers(FILLING_REGISTERS);
+#endif
+        if (warp == 0) copy_operands(ARGS, ring, maps);
+#if PACKED && HAS_FACTORS
+        else prepare_factors(ARGS, ring, warp - 1);
+#endif
+    } else {
+        local uchar* staging = stages + STAGES * STAGE_BYTES + (warp - 4) * 4096;
+        set_up(ARGS, ring, maps, (local uint*)staging, warp - 4);
+        await_setup();
+#if GROUPS > 1
+        claim_registers(SUMMING_REGISTERS);
+#endif
+        multiply_tiles(ARGS, ring, staging, warp - 4);
+    }
+}

@@ -1,0 +1,103 @@
+"""The gemm for Hopper."""
+
+from ...._codegen.kernel import Grid, Launch, require
+from ...._codegen.problem import GemmProblem
+from ...._codegen.source import Source
+from ...._core.device_facts import DeviceFacts
+from ...._core.dtypes import DType
+from ...._core.extents import round_up
+from .. import ptx_edits
+from . import packed, tiles
+from .operands import Operands
+from .tiled import TiledKernel, declare_tiles, stage_bytes
+from .tiles import Tile
+
+_STAGING_BYTES = 4 * 4096
+"""Through which a warpgroup's sums leave; see tile_output.h."""
+_MIN_STAGES = 3
+"""See `prepare_factors` in wgmma_fill.h."""
+_MAX_STAGES = 16
+
+
+class Wgmma(TiledKernel):
+    name = "nvidia:gemm:wgmma"
+    has_fp8 = True
+    groups_per_unit = 1
+
+    def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
+        require(facts.nvidia_sm == 90, f"{facts.name} is not an NVIDIA Hopper GPU (sm_90)")
+        super().check(problem, facts)
+
+    def shapes(self, operands: Operands) -> tiles.Shapes:
+        return tiles.WGMMA_PACKED if operands.is_packed else tiles.WGMMA_DENSE
+
+    def gemm_launch(
+        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
+    ) -> Launch:
+        groups = min(2, (tile.n if operands.is_packed else tile.m) // 64)
+        if _stages(problem, operands, tile, groups) < _MIN_STAGES:
+            tile = tile._replace(k_bytes=tile.k_bytes // 2)
+        resident = facts.compute_units
+        source = Source(problem, facts)
+        work_count = declare_tiles(source, problem, operands, tile, resident)
+        source.define(GROUPS=groups, STAGES=_stages(problem, operands, tile, groups))
+        source.scratch("maps", DType.u8, lambda _: 512 * resident + 128)
+        promotes = _promotes(problem, operands)
+        width = tile.m if operands.is_packed else tile.n
+        if promotes and width > 128:
+            width //= 2  # The registers hold the tile's sums only one and a half times.
+        is_ragged = operands.is_packed and problem.n % 8 != 0
+        source.define(PROMOTES=promotes, WGMMA_N=width, RAGGED_FACTORS=is_ragged)
+        source.code(_wgmma_macro(problem, operands, width))
+
+        def grid(p: GemmProblem) -> Grid:
+            threads = 128 * (groups + 1)
+            return (min(work_count(p), resident) * threads,), (threads,)
+
+        # setmaxnreg needs to know how many registers the kernel starts with.
+        edits = (ptx_edits.SM90A, ptx_edits.UNCOMMENT_SM90A, ptx_edits.resident(1))
+        return source.launch("gpu/nvidia/gemm/wgmma.cl", "wgmma_gemm", grid, binary_edits=edits)
+
+
+def _stages(problem: GemmProblem, operands: Operands, tile: Tile, groups: int) -> int:
+    stage = stage_bytes(problem, operands, tile)
+    if operands.is_packed:
+        units = tile.k_bytes // 2 // packed.UNIT
+        stage += 8 * tile.n * units // packed.units_per_piece(problem, units)
+    room = tiles.HOPPER_SHARED_BYTES - groups * _STAGING_BYTES
+    return min(_MAX_STAGES, room // round_up(stage, 1024))
+
+
+def _promotes(problem: GemmProblem, operands: Operands) -> bool:
+    return operands.is_fp8 and problem.accumulation != "any"
+
+
+def _wgmma_macro(problem: GemmProblem, operands: Operands, width: int) -> str:
+    """`wgmma(sums, a, b, adds)`, which overwrites the sums unless `adds`.
+
+    It names every register of the sums, so it has to be generated.
+    """
+    a, b = operands.src, operands.weights
+    count = width // 2
+    if operands.is_packed:
+        a_text = "{" + ", ".join(f"%{count + i}" for i in range(4)) + f"}}, %{count + 4}"
+        inputs = '"r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"(whole_descriptor(b))'
+        options = ", 1, 1, 0"
+    else:
+        a_text, inputs = (
+            f"%{count}, %{count + 1}",
+            '"l"(whole_descriptor(a)), "l"(whole_descriptor(b))',
+        )
+        options = "" if problem.sums_integers else ", 1, 1"
+        if a.dtype.bits == 16:
+            options += f", {a.is_transposed:d}, {b.is_transposed:d}"
+    shape = f"m64n{width}k{32 // operands.element_bytes}"
+    types = f"{'s32' if problem.sums_integers else 'f32'}.{a.ptx_type}.{b.ptx_type}"
+    registers = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f"SUM_REGISTER((sums)[{i}])" for i in range(count))
+    adds = count + (5 if operands.is_packed else 2)
+    return (
+        f'#define wgmma(sums, a, b, adds) __asm__ volatile(SM90A "{{ .reg .pred p; '
+        f"setp.ne.u32 p, %{adds}, 0; wgmma.mma_async.sync.aligned.{shape}.{types} "
+        f'{{{registers}}}, {a_text}, p{options}; }}\\n" : {outputs} : {inputs}, "r"(adds))'
+    )

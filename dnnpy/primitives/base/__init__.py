@@ -1,0 +1,1 @@
+"""What all primitives share, from the descriptor to the launches of a call."""

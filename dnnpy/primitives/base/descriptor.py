@@ -1,0 +1,274 @@
+"""What all primitive descriptors share."""
+
+import abc
+import copy
+import hashlib
+import os
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import attrs
+
+from ..._codegen.problem import Problem
+from ..._codegen.view import View
+from ..._core.device_facts import DeviceFacts
+from ..._core.dtypes import DType
+from ..._core.errors import Error, InvalidArguments
+from ..._core.extents import as_integer, format_dims
+from ..._core.frozen_map import FrozenMap
+from ..._core.lru import LruCache
+from ..._core.memory_desc import MemoryDesc, require_desc
+from ..._core.version import __version__
+from ..._runtime.engine import Engine, require_instance
+from ..._runtime.verbose import verbose
+from ...attrs.attr import Attr
+from . import verbose_info
+from .dispatch import Kernels, Policy, location_of
+from .lowering import Lowering
+from .primitive import Primitive
+from .side_views import Descs
+
+Work = Sequence[tuple[Kernels, Problem]]
+"""The problems that a primitive runs, in order, each with the kernels to choose from."""
+
+
+@attrs.frozen(cache_hash=True)
+class _Request:
+    """All that a descriptor depends on."""
+
+    kind: type
+    descs: FrozenMap[MemoryDesc]
+    attr: Attr
+    policy: Policy
+    settings: Hashable
+
+
+class _Settled(NamedTuple):
+    lowerings: tuple[Lowering, ...]
+    args: FrozenMap[MemoryDesc]
+    outputs: tuple[str, ...]
+    numbers: frozenset[str]
+
+
+_settled: LruCache[tuple[_Request, _Settled]] = LruCache(1024)
+_cache_capacity: int | None = None
+
+
+def set_primitive_cache_capacity(capacity: int) -> None:
+    """How many primitives each engine keeps; 0 keeps none. It overrides the environment's."""
+    global _cache_capacity
+    if as_integer("capacity", capacity) < 0:
+        raise InvalidArguments(f"capacity={capacity} must be at least 0")
+    _cache_capacity = capacity
+
+
+def get_primitive_cache_capacity() -> int:
+    if _cache_capacity is not None:
+        return _cache_capacity
+    setting = os.environ.get("DNNPY_PRIMITIVE_CACHE_CAPACITY", "").strip() or "1024"
+    if not setting.isdecimal():
+        raise InvalidArguments(f"DNNPY_PRIMITIVE_CACHE_CAPACITY={setting!r} must be a count")
+    return int(setting)
+
+
+class Descriptor(abc.ABC):
+    """A checked problem with its kernel chosen. Nothing is compiled until `create()`."""
+
+    _kind: ClassVar[str]
+    _prop_kind: ClassVar[str] = "undef"
+    _in_place: ClassVar[tuple[str, ...]] = ()
+    """The inputs that may be the very same memory as an output, beside post-op operands."""
+    _check_call: Callable[[Mapping[str, Any]], None] | None = None
+    """A method, if any, that checks the numbers of each call once their types are known good."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        descs: Mapping[str, MemoryDesc | None],
+        attr: Attr | None,
+        impl: str | None,
+        settings: Hashable = (),
+    ) -> None:
+        """`settings` holds whatever else the subclass's hooks depend on."""
+        require_instance("engine", engine, Engine)
+        self.engine = engine
+        try:
+            self.attr = Attr() if attr is None else attr
+            require_instance("attr", self.attr, Attr)
+            if not isinstance(impl, str | None):
+                raise InvalidArguments(f"impl={impl!r} must be a string")
+            self._given = FrozenMap(
+                (name, require_desc(name, desc))
+                for name, desc in descs.items()
+                if not (name.endswith("bias") and _is_absent(desc))
+            )
+            policy = Policy.from_environment(engine._facts, impl)
+            request = _Request(type(self), self._given, self.attr, policy, settings)
+            # Equal descriptors share one request, so the primitive cache finds it by identity.
+            known = _settled.get(request) or _settled.put(request, (request, self._settle(policy)))
+            self._request, self._state = known
+        except Error as error:
+            if verbose.check:
+                message = f"create:check,{self._kind},{error},{location_of(error)}"
+                engine._log(self._kind, message)
+            raise
+        if verbose.dispatch:
+            self._log_dispatch()
+
+    @abc.abstractmethod
+    def _views(self, descs: Descs) -> dict[str, View]:
+        """Validates `descs`, and returns a view of every argument in the caller's own axes.
+
+        With RUNTIME values it is asked again for each new shape, given all of that call's descs.
+        """
+
+    @abc.abstractmethod
+    def _work(self, views: Mapping[str, View]) -> Work: ...
+
+    def _argument_desc(self, argument: str, resolved: MemoryDesc) -> MemoryDesc:
+        """Undoes `_work`'s change of axes for an `any` tensor, now that it has a layout."""
+        return resolved
+
+    def _problem_text(self, descs: Descs) -> tuple[str, str]:
+        """The last two fields of a verbose line: auxiliary, and the problem as benchdnn has it."""
+        return "", format_dims(descs[self.outputs[0]].dims)
+
+    @property
+    def args(self) -> Mapping[str, MemoryDesc]:
+        """Every tensor that `execute` needs, outputs too, with `any` resolved."""
+        return self._state.args
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names in `args` that the primitive writes."""
+        return self._state.outputs
+
+    @property
+    def impl(self) -> str:
+        """The chosen kernel, as <family>:<kind>:<name>. With a RUNTIME M, the one for M = 1."""
+        return self._state.lowerings[0].impl
+
+    @property
+    def impls(self) -> list[str]:
+        """All kernels that accept the problem, best first."""
+        return [kernel.name for kernel in self._state.lowerings[0].selection.ranked]
+
+    @property
+    def cache_blob_id(self) -> str:
+        """A key under which to store this primitive's cache blob."""
+        facts, settings = self.engine._facts, self._request.settings
+        identity = (__version__, self._info(self.impl), self.attr, self.args, settings)
+        return hashlib.sha256(f"{identity}{facts.name}{facts.driver}".encode()).hexdigest()
+
+    def explain(self) -> str:
+        """Each fold tried and each kernel passed over, with the reason."""
+        lines = [f"{self._kind} {self._problem_text(self.args)[1]} on {self.engine._facts.name}"]
+        for lowering in self._state.lowerings:
+            lines += (f"  {line}" for line in lowering.explanation())
+        return "\n".join(lines)
+
+    def create(self, cache_blob: bytes | None = None) -> Primitive:
+        """Compiles the primitive, unless a cache or `cache_blob` has its programs."""
+        start = time.perf_counter()
+        engine = self.engine
+        engine._primitives.resize(get_primitive_cache_capacity())
+        primitive: Primitive | None = None
+        if cache_blob is None:
+            primitive = engine._primitives.get(self._request)
+        outcome = "cache_hit"
+        if primitive is None:
+            compiled, built = engine.programs_compiled, engine.programs_built
+            primitive = engine._primitives.put(self._request, Primitive(self, cache_blob))
+            outcome = "kernel_cache_hit"
+            if engine.programs_built > built:
+                is_miss = engine.programs_compiled > compiled
+                outcome = "cache_miss" if is_miss else "persistent_cache_hit"
+        if verbose.profile_create:
+            self._log_creation(outcome, (time.perf_counter() - start) * 1000)
+        return primitive
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._problem_text(self.args)[1]}: {self.impl}>"
+
+    def _with_facts(self, facts: DeviceFacts) -> Self:
+        """The same problem, settled as if the device were so. It is not for the caches."""
+        other = copy.copy(self)
+        other._state = self._settle(attrs.evolve(self._state.lowerings[0].policy, facts=facts))
+        return other
+
+    def _settle(self, policy: Policy) -> _Settled:
+        views = self._views(self._given)
+        for view in views.values():
+            _check_view(view)
+        lowerings: list[Lowering] = []
+        args = {view.argument: view.desc for name, view in views.items() if name == view.argument}
+        for kernels, problem in self._work(views):
+            is_main = not lowerings or kernels is lowerings[0].kernels
+            own_policy = policy if is_main else attrs.evolve(policy, impl=None)
+            lowerings.append(Lowering(kernels, problem, own_policy))
+            for view in lowerings[-1].problem.views.values():
+                if view.argument in args and args[view.argument].is_any:
+                    args[view.argument] = self._argument_desc(view.argument, view.desc)
+        if self.attr.scratchpad == "user":
+            size = max(lowering.scratchpad_bytes() for lowering in lowerings)
+            args["scratchpad"] = MemoryDesc((size,), DType.u8)
+        return _Settled(
+            tuple(lowerings),
+            FrozenMap(args),
+            tuple(view.argument for view in views.values() if view.written),
+            frozenset(view.argument for view in views.values() if view.takes_number),
+        )
+
+    def _info(self, impl: str, actual: Descs | None = None) -> str:
+        actual = actual or self.args
+        descs = " ".join(
+            verbose_info.desc_text(name, actual[name], given.is_any)
+            + self._desc_suffix(name, given)
+            for name, given in self._given.items()
+        )
+        attributes = verbose_info.attr_text(self.attr, multiple_sources=self._kind == "concat")
+        fields = (self.engine._facts.kind, self._kind, impl, self._prop_kind, descs, attributes)
+        return ",".join((*fields, *self._problem_text(actual)))
+
+    def _desc_suffix(self, name: str, desc: MemoryDesc) -> str:
+        return ""
+
+    def _log_dispatch(self) -> None:
+        def log(impl: str, reason: str, where: str) -> None:
+            line = f"create:dispatch,{self._kind},{self._info(impl)},{reason},{where}"
+            self.engine._log(self._kind, line)
+
+        for lowering in self._state.lowerings:
+            for note in lowering.fold_notes:
+                log(self.impl, f"fold: {note}", "dnnpy/primitives/base/fold.py:1")
+            for kernel, reason, where in lowering.selection.passed_over:
+                log(kernel.name, reason, where)
+
+    def _log_creation(self, outcome: str, milliseconds: float, stage: str = "create") -> None:
+        self.engine._log(self._kind, f"{stage}:{outcome},{self._info(self.impl)},{milliseconds:g}")
+
+    def _actual_problems(self, descs: Descs) -> Sequence[Any]:
+        """The problems of a call whose tensors are `descs`."""
+        lowerings = self._state.lowerings
+        if any(desc._is_runtime for desc in self.args.values()):
+            views = self._views(descs)
+            for view in views.values():
+                _check_view(view)
+            return [problem for _, problem in self._work(views)]
+        return [lowering.problem for lowering in lowerings]
+
+
+def _is_absent(desc: MemoryDesc | None) -> bool:
+    """oneDNN says "no bias" with a descriptor of rank 0."""
+    return desc is None or (isinstance(desc, MemoryDesc) and not desc.dims)
+
+
+def _check_view(view: View) -> None:
+    desc = view.desc
+    if desc.dtype == DType.s64 and not view.argument.startswith("dropout_"):
+        raise InvalidArguments(f"{view.argument} is s64, which serves only dropout's scalars")
+    if view.written and any(axis.repeats for axis in desc._axes) and 0 not in desc.dims:
+        raise InvalidArguments(
+            f"{view.argument} has strides {desc.strides}: an output cannot have a stride of 0"
+        )

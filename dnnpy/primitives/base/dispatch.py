@@ -1,0 +1,139 @@
+"""Asks each kernel of an ordered list about a problem, and keeps the answers."""
+
+import enum
+import os
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from ..._codegen.kernel import Kernel, Refusal, require
+from ..._codegen.problem import Problem
+from ..._core.device_facts import DeviceFacts
+from ..._core.errors import Unimplemented
+from .plan import main_part
+
+Kernels = Sequence[Kernel[Any]]
+
+
+@attrs.frozen(cache_hash=True)
+class Policy:
+    """What steers dispatch, beside the problem."""
+
+    facts: DeviceFacts
+    impl: str | None = None
+    skipped: tuple[str, ...] = ()
+    folds: bool = True
+
+    @classmethod
+    def from_environment(cls, facts: DeviceFacts, impl: str | None) -> "Policy":
+        skipped = os.environ.get("DNNPY_SKIP_IMPL", "").lower().split(",")
+        folds = os.environ.get("DNNPY_RESHAPE", "").strip() != "0"
+        return cls(facts, impl, tuple(filter(None, map(str.strip, skipped))), folds)
+
+
+class _Rank(enum.IntEnum):
+    SUITED = enum.auto()
+    SLOWER = enum.auto()
+    OTHER_LAYOUTS = enum.auto()
+    REFERENCE = enum.auto()
+
+
+class Verdict(NamedTuple):
+    kernel: Kernel[Any]
+    reason: str
+    where: str
+
+
+class Selection(NamedTuple):
+    problem: Problem
+    """With every `any` resolved."""
+    ranked: tuple[Kernel[Any], ...]
+    """The kernels that accept the problem, best first."""
+    runnable: tuple[Kernel[Any], ...]
+    """Those of them that accept the layouts chosen."""
+    passed_over: tuple[Verdict, ...]
+
+
+def select(kernels: Kernels, problem: Problem, policy: Policy) -> Selection:
+    """The first kernel that accepts picks the layouts, whatever M is; then the fastest runs."""
+    facts = policy.facts
+    if problem.uses_f64 and not facts.has_f64:
+        raise Unimplemented(f"a tensor is f64, but {facts.name} lacks cl_khr_fp64")
+    wanted = kernels if policy.impl is None else _named(kernels, policy.impl)
+    if not wanted:
+        known = ", ".join(kernel.name for kernel in kernels)
+        raise Unimplemented(f"impl={policy.impl!r} matches no {problem.kind} kernel: {known}")
+    skipped = [kernel for name in policy.skipped for kernel in _named(kernels, name)]
+
+    resolved: Problem | None = None
+    ranks: dict[Kernel[Any], _Rank] = {}
+    verdicts = []
+    for kernel in wanted:
+        try:
+            require(kernel not in skipped, "DNNPY_SKIP_IMPL turns it off")
+            own = _accepted(kernel, problem, facts, is_last=kernel is kernels[-1])
+        except Refusal as refusal:
+            verdicts.append(Verdict(kernel, str(refusal), location_of(refusal)))
+            continue
+        resolved = resolved or own
+        rank, reason = _rank(kernel, resolved, own != resolved, facts)
+        ranks[kernel] = _Rank.REFERENCE if kernel is kernels[-1] else rank
+        if reason:
+            verdicts.append(Verdict(kernel, reason, _origin_of(kernel)))
+    if resolved is None:
+        reasons = "; ".join(f"{verdict.kernel.name}: {verdict.reason}" for verdict in verdicts)
+        raise Unimplemented(f"no {problem.kind} kernel accepts the problem. {reasons}")
+    ranked = tuple(sorted(ranks, key=ranks.__getitem__))
+    runnable = tuple(kernel for kernel in ranked if ranks[kernel] != _Rank.OTHER_LAYOUTS)
+    passed_over = tuple(verdict for verdict in verdicts if verdict.kernel is not ranked[0])
+    return Selection(resolved, ranked, runnable, passed_over)
+
+
+def _accepted(kernel: Kernel[Any], problem: Problem, facts: DeviceFacts, is_last: bool) -> Problem:
+    if not is_last:
+        require(not problem.has_zero_extent, "an extent is 0")
+        require(not problem.is_huge, "an extent needs 64-bit indices")
+    if any(view.desc.is_any for view in problem.views.values()):
+        part = main_part(problem)
+        wishes = kernel.layouts(part, facts).items()
+        problem = problem.with_layouts(
+            {part.views[name].argument: desc for name, desc in wishes if name in part.views}
+        )
+    kernel.check(main_part(problem), facts)
+    return problem
+
+
+def _rank(
+    kernel: Kernel[Any], resolved: Problem, wants_other_layouts: bool, facts: DeviceFacts
+) -> tuple[_Rank, str | None]:
+    if wants_other_layouts:
+        try:
+            kernel.check(main_part(resolved), facts)
+        except Refusal as refusal:
+            return _Rank.OTHER_LAYOUTS, f"with the layouts of an earlier kernel, {refusal}"
+    drawback = kernel.drawback(main_part(resolved), facts)
+    return (_Rank.SLOWER if drawback else _Rank.SUITED), drawback
+
+
+def _named(kernels: Kernels, text: str) -> Kernels:
+    text = text.lower()
+    exact = [kernel for kernel in kernels if text in (kernel.name, kernel.name.split(":")[-1])]
+    return exact or [kernel for kernel in kernels if text in kernel.name]
+
+
+def location_of(error: Exception) -> str:
+    """The file and line of the check that raised `error`."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    frame, line = frames[-2 if frames[-1][0].f_code is require.__code__ else -1]
+    return _location(frame.f_code.co_filename, line)
+
+
+def _origin_of(kernel: Kernel[Any]) -> str:
+    code = type(kernel).drawback.__code__
+    return _location(code.co_filename, code.co_firstlineno)
+
+
+def _location(path: str, line: int) -> str:
+    return f"dnnpy{path.rpartition('dnnpy')[2]}:{line}"

@@ -1,0 +1,107 @@
+"""The launches of one kernel on one problem, with those that finish its work.
+
+A kernel computes each element on its own. That is not enough for a 4-bit dst, whose elements share
+bytes, or for dynamic scales, which depend on a whole group. There the kernel writes f32 into the
+scratchpad, and further launches quantize it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from ..._codegen.kernel import Kernel, Launch, P
+from ..._codegen.problem import Problem, ReorderProblem
+from ..._codegen.view import TEMPORARY_PREFIX, View
+from ..._core.axes import Axis
+from ..._core.device_facts import DeviceFacts
+from ..._core.dtypes import DType
+from ..._core.extents import RUNTIME, round_up
+from ..._core.frozen_map import FrozenMap
+from ..._core.memory_desc import MemoryDesc
+from ...gpu.generic.reorder import finish
+from ...gpu.generic.reorder.elements import ReorderRef
+
+_CONVERSION_VIEWS = ("dst", "dst_scales", "dst_zero_points", "rounding_seed")
+_SCRATCH_ALIGNMENT = 256
+
+
+class Step(NamedTuple):
+    launch: Launch
+    part: Callable[[Any], Problem]
+    """Takes a call's problem to the one that the launch was generated for."""
+
+
+def plan(kernel: Kernel[P], problem: P, facts: DeviceFacts) -> list[Step]:
+    return [] if problem.is_empty else list(_steps(kernel, problem, facts))
+
+
+def scratch_layout(steps: Sequence[Step], problem: Problem) -> tuple[dict[str, int], int]:
+    """The byte offset of each buffer in the scratchpad, and the size of the whole."""
+    sizes: dict[str, int] = {}
+    for launch, part in steps:
+        for name, size in launch.scratch.items():
+            sizes[name] = max(sizes.get(name, 0), size(part(problem)))
+    offsets, total = {}, 0
+    for name, nbytes in sizes.items():
+        offsets[name] = total
+        total += round_up(nbytes, _SCRATCH_ALIGNMENT)
+    return offsets, total
+
+
+def main_part(problem: P) -> P:
+    """What the kernel itself is asked to do."""
+    if not _is_staged(problem):
+        return problem
+    views = {name: view for name, view in problem.views.items() if name not in _CONVERSION_VIEWS}
+    views["dst"] = _staging_view(problem, written=True)
+    return attrs.evolve(problem.with_views(views), dst_mode="static")
+
+
+def _steps(kernel: Kernel[P], problem: P, facts: DeviceFacts) -> Iterator[Step]:
+    yield from (Step(launch, main_part) for launch in kernel.launches(main_part(problem), facts))
+    if problem.dst_mode != "static":
+        scales = finish.dynamic_scales(_scales_part(problem), problem.dst.dtype, facts)
+        yield Step(scales, _scales_part)
+    if _is_staged(problem):
+        launches = ReorderRef().launches(_conversion_part(problem), facts)
+        yield from (Step(launch, _conversion_part) for launch in launches)
+    for name, view in problem.views.items():
+        is_done = name == "dst" and kernel.writes_padding and not _is_staged(problem)
+        if view.written and view.desc._is_padded and not is_done:
+            yield from _padding_steps(problem, name, facts)
+
+
+def _padding_steps(problem: Problem, name: str, facts: DeviceFacts) -> Iterator[Step]:
+    def part(whole: Problem) -> Problem:
+        view = whole.views[name]
+        padded = view.desc._with_axes([Axis(a.padded, *a[1:]) for a in view.axes])
+        dst = View.of(view.argument, padded, view.desc.dims, written=True)
+        return Problem(views=FrozenMap({"dst": dst}))
+
+    view = problem.views[name]
+    for index, axis in enumerate(view.axes):
+        if axis.padded != axis.extent or (axis.blocks and axis.extent == RUNTIME):
+            for nibble in range(2 if view.dtype.bits == 4 else 1):
+                yield Step(finish.zero_padding(part(problem), index, nibble, facts), part)
+
+
+def _is_staged(problem: Problem) -> bool:
+    packs = problem.dst.dtype.bits == 4 and not problem.writes_nibbles
+    return packs or problem.dst_mode != "static"
+
+
+def _staging_view(problem: Problem, written: bool) -> View:
+    desc = MemoryDesc(problem.dst.extents, DType.f64 if problem.uses_f64 else DType.f32)
+    return View.of(TEMPORARY_PREFIX + "unquantized", desc, written=written)
+
+
+def _scales_part(problem: Problem) -> Problem:
+    views = {"src": _staging_view(problem, written=False), "dst": problem.views["dst_scales"]}
+    return Problem(views=FrozenMap(views))
+
+
+def _conversion_part(problem: Problem) -> ReorderProblem:
+    views = {name: view for name, view in problem.views.items() if name in _CONVERSION_VIEWS}
+    views["src"] = _staging_view(problem, written=False)
+    return ReorderProblem(views=FrozenMap(views), dst_mode=problem.dst_mode)

@@ -1,0 +1,152 @@
+"""Turns an Attr into views: parameters, post-op operands, dropout and rounding."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from ..._codegen.view import View
+from ..._core.dtypes import DType
+from ..._core.errors import InvalidArguments
+from ..._core.extents import RUNTIME, Dims
+from ..._core.memory_desc import MemoryDesc
+from ..._core.tags import AXIS_LETTERS
+from ...attrs.attr import Attr
+from ...attrs.post_ops import Binary, Prelu, Select, Sum
+from ...attrs.quant import Quant, check_mask
+
+Descs = Mapping[str, MemoryDesc]
+
+
+def side_views(
+    attr: Attr, views: Mapping[str, View], descs: Descs, quantized: Iterable[str], dst: str = "dst"
+) -> dict[str, View]:
+    """The views that `attr` adds to the main `views`, of which `quantized` may have parameters.
+
+    At execution `descs` holds the side tensors too, and they are checked against the real dims.
+    """
+    allowed = tuple(quantized)
+    sides = {}
+    for field, suffix, quants in (
+        ("scales", "scales", attr.scales),
+        ("zero_points", "zero_points", attr.zero_points),
+        ("precomputed_reductions", "reductions", attr.precomputed_reductions),
+    ):
+        takers = allowed if suffix != "reductions" else ("src",) * ("weights" in allowed)
+        for argument, quant in quants.items():
+            if argument not in takers:
+                raise InvalidArguments(
+                    f"{field}[{argument!r}]: this primitive takes {field} for "
+                    f"{', '.join(takers) or 'no argument'}"
+                )
+            name = f"{argument}_{suffix}"
+            sides[name] = _parameter_view(name, quant, views[argument], descs)
+    if dst_mode(attr) != "static":
+        _check_dynamic(attr, views[dst])
+    sides.update(_post_op_views(attr, views[dst], descs))
+    sides.update(_random_views(attr, views[dst], descs))
+    return sides
+
+
+def dst_mode(attr: Attr) -> str:
+    return attr.scales["dst"].mode if "dst" in attr.scales else "static"
+
+
+def broadcast_view(name: str, desc: MemoryDesc, extents: Dims) -> View:
+    """A side tensor with the rank of `extents`, and each dim 1 or the same."""
+    if len(desc.dims) != len(extents):
+        raise InvalidArguments(f"{name} has dims {desc.dims}, but needs the rank of dst {extents}")
+    for axis, (dim, extent) in enumerate(zip(desc.dims, extents, strict=True)):
+        if dim not in (1, extent) and extent != RUNTIME:
+            raise InvalidArguments(
+                f"{name} has dims {desc.dims}: axis {axis} must be 1, or as in dst {extents}"
+            )
+    return View.of(name, desc, extents, takes_number=True)
+
+
+def _operand_view(name: str, desc: MemoryDesc, dst: View) -> View:
+    return broadcast_view(name, _in_layout_of(dst, desc), dst.extents)
+
+
+def _in_layout_of(dst: View, desc: MemoryDesc) -> MemoryDesc:
+    """Resolves `any` so that the tensor is read in the order in which dst is written."""
+    is_vector = sum(extent != 1 for extent in desc.dims) <= 1
+    if not desc.is_any or is_vector or len(desc.dims) != len(dst.desc.dims):
+        return desc
+    return MemoryDesc(desc.dims, desc.dtype, dst.desc.tag)
+
+
+def _sized(name: str, expected: MemoryDesc, descs: Descs) -> MemoryDesc:
+    desc = descs.get(name, expected)
+    if desc.dims != expected.dims:
+        raise InvalidArguments(f"{name} has dims {desc.dims}, but this call needs {expected.dims}")
+    return desc
+
+
+def _parameter_view(name: str, quant: Quant, owner: View, descs: Descs) -> View:
+    dims = owner.desc.dims
+    return View.of(
+        name,
+        _sized(name, quant._desc(name, dims), descs),
+        owner.extents,
+        quant._group_sizes(len(dims)),
+        written=quant.mode != "static",
+        is_parameter=True,
+        takes_number=True,
+    )
+
+
+def _check_dynamic(attr: Attr, dst: View) -> None:
+    quant, full = attr.scales["dst"], (1 << len(dst.extents)) - 1
+    if quant.mask != full:
+        raise InvalidArguments(
+            f"dst_scales: mode={quant.mode!r} needs mask={full}, not {quant.mask}"
+        )
+    if "dst" in attr.zero_points:
+        raise InvalidArguments(f"dst_scales: mode={quant.mode!r} allows no dst zero point")
+
+
+def _post_op_views(attr: Attr, dst: View, descs: Descs) -> Iterator[tuple[str, View]]:
+    for index, post_op in enumerate(attr.post_ops):
+        name = f"post_op_{index}"
+        if isinstance(post_op, Binary | Select):
+            yield name, _operand_view(name, descs.get(name, post_op.desc), dst)
+        if isinstance(post_op, Select):
+            name += "_cond"
+            yield name, _operand_view(name, descs.get(name, post_op.cond), dst)
+        elif isinstance(post_op, Prelu):
+            desc = _sized(name, _prelu_desc(name, post_op.mask, dst.extents), descs)
+            yield name, broadcast_view(name, desc, dst.extents)
+        elif isinstance(post_op, Sum):
+            dtype = post_op.dtype or dst.dtype
+            if dtype.bits != dst.dtype.bits:
+                raise InvalidArguments(
+                    f"{name}: sum reads dst's bits as {dtype}, which is not the size of {dst.dtype}"
+                )
+            if post_op.scale:  # With scale 0 the old dst is not read, so its NaNs cannot leak.
+                yield name, View.of(dst.argument, dst.desc._with_dtype(dtype))
+
+
+def _prelu_desc(name: str, mask: int, extents: Dims) -> MemoryDesc:
+    check_mask(name, mask, extents)
+    letters = AXIS_LETTERS[: len(extents)]
+    dims = [extent if mask >> axis & 1 else 1 for axis, extent in enumerate(extents)]
+    return MemoryDesc(dims, DType.f32, letters[:1] + letters[2:] + letters[1:2])
+
+
+def _random_views(attr: Attr, dst: View, descs: Descs) -> Iterator[tuple[str, View]]:
+    scalars: dict[str, DType] = {}
+    if attr.dropout:
+        scalars.update(dropout_probability=DType.f32, dropout_seed=DType.s64)
+        if attr.dropout.use_offset:
+            scalars.update(dropout_offset=DType.s64)
+        if attr.dropout.mask:
+            mask = descs.get("dropout_mask", attr.dropout.mask)
+            if mask.dims != dst.extents:
+                raise InvalidArguments(
+                    f"dropout_mask has dims {mask.dims}, not dst's {dst.extents}"
+                )
+            yield "dropout_mask", View.of("dropout_mask", _in_layout_of(dst, mask), written=True)
+    for argument in attr.rounding:
+        if argument != dst.argument:
+            raise InvalidArguments(f"rounding[{argument!r}]: this primitive writes {dst.argument}")
+        scalars.update(rounding_seed=DType.s32)
+    for name, dtype in scalars.items():
+        yield name, broadcast_view(name, MemoryDesc((1,) * len(dst.extents), dtype), dst.extents)

@@ -1,0 +1,122 @@
+"""Ragged problems for Oclgrind, on every kernel. Each buffer is exactly as large as its tensor."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import attrs
+import numpy as np
+from harness import random_arguments
+
+import dnnpy as dnn
+from dnnpy import Attr, Quant
+from dnnpy import MemoryDesc as Desc
+from dnnpy._codegen import source
+from dnnpy.post_ops import Binary, Eltwise, Sum
+
+# A scratchpad of the caller's is no larger than the kernel asked for.
+attr = partial(Attr, scratchpad="user")
+INDICES = [2, 3, 0, -1, 2**31 - 1]  # into three rows
+
+
+def matmul(m, k, n, types, tags="ab:ab:ab", batch=(), **options):
+    dims = (*batch, m, k), (*(1 for _ in batch), k, n), (*batch, m, n)
+    descs = map(Desc, dims, types.split(":"), tags.split(":"))
+    named = dict(zip(("src", "weights", "dst"), descs, strict=True))
+    return partial(dnn.MatmulDesc, **named | {"attr": attr()} | options)
+
+
+def grouped(group, zero_points):
+    return {
+        "scales": {"weights": Quant(0b11, (group, 1), "f16")},
+        "zero_points": {"weights": Quant(0b11, (group, 1), zero_points)},
+    }
+
+
+def concat(axis, *sources, dst=None):
+    return partial(dnn.ConcatDesc, srcs=[Desc(*each) for each in sources], axis=axis, dst=dst)
+
+
+def reorder(dims, src, dst):
+    return partial(dnn.ReorderDesc, src=Desc(dims, *src), dst=Desc(dims, *dst))
+
+
+def gemms():
+    fused = attr(post_ops=[Sum(), Eltwise("relu"), Binary("mul", Desc((9, 1), "f16"))])
+    yield matmul(9, 19, 21, "f32:f32:f32", bias=Desc((1, 21), "f32"), attr=fused)
+    yield matmul(3, 21, 11, "f16:f16:f16", "acb:acb:acb", batch=(2,))
+    yield matmul(2, 72, 19, "f16:u4:f16", "ab:any:ab", attr=attr(**grouped(32, "u4")))
+    yield matmul(3, 35, 7, "bf16:s4:f32", attr=attr(**grouped(16, "s8")))
+    yield matmul(5, 27, 17, "u8:s8:s32", "ab:any:aB8b")
+    yield matmul(1, 531, 3, "f32:f32:f32")
+
+
+def others():
+    yield reorder((5, 19), ("f32", "ab"), ("f16", "ba"))
+    yield reorder((5, 19), ("f32", "ab"), ("bf16", "ab"))
+    yield reorder((11, 7), ("s4", "ab"), ("s4", "BA4b8a"))
+    yield concat(1, ((3, 5), "f16"), ((3, 1), "f16"), ((3, 19), "f16"))
+    yield concat(1, ((2, 5, 3), "f32", "aBc8b"), ((2, 13, 3), "f32", "aBc8b"))
+    yield concat(1, ((2, 5, 7), "u8", "acb"), ((2, 3, 7), "u8", "abc"))
+    rows, table = Desc((3, 37), "f16"), Desc((5, 16), "f32")
+    yield partial(dnn.EltwiseDesc, alg="tanh", src=rows)
+    yield partial(dnn.BinaryDesc, alg="add", src_0=rows, src_1=Desc((1, 37), "f32"), dst=rows)
+    yield partial(dnn.SoftmaxDesc, src=rows, causal=True)
+    yield partial(dnn.RmsNormDesc, src=rows, weights=Desc((37,), "f16"))
+    yield partial(dnn.RopeDesc, src=Desc((3, 40), "f16"), cos=table, sin=table)
+    indices, picked = Desc((len(INDICES),), "s32"), Desc((len(INDICES), 37), "f16")
+    yield partial(dnn.GatherDesc, src=rows, indices=indices, dst=picked)
+    yield partial(dnn.ScatterDesc, src=picked, indices=indices, dst=rows)
+    yield partial(
+        dnn.FullyConnectedBackwardWeightsDesc,
+        src=Desc((7, 5), "f32"),
+        diff_weights=Desc((3, 5), "f32"),
+        diff_dst=Desc((7, 3), "f32"),
+        diff_bias=Desc((3,), "f32"),
+        impl="ref",
+    )
+
+
+def simulator(**facts):
+    engine = dnn.Engine("oclgrind")
+    engine._facts = attrs.evolve(engine._facts, **facts)
+    return dnn.Stream(engine)
+
+
+def run(stream, pd):
+    values = random_arguments(np.random.default_rng(0), pd.args)
+    if "indices" in values:
+        values["indices"] = INDICES
+    args = {name: dnn.Memory(pd.engine, desc) for name, desc in pd.args.items()}
+    for name, array in values.items():
+        args[name].write(stream, array)
+    if "position" in args:
+        args["position"] = 2
+    primitive = pd.create()
+    assert primitive.impl == pd.impl
+    primitive.execute(stream, **args)
+    return [args[name].numpy().astype(float) for name in pd.outputs if name != "scratchpad"]
+
+
+def run_all(stream, problems, family=""):
+    """Prints the name of each kernel, and stops at the first of which Oclgrind complains."""
+    log = Path(os.environ["OCLGRIND_LOG"])
+    for describe in problems:
+        *impls, reference = describe(stream.engine).impls
+        expected = None
+        for impl in (reference, *(name for name in impls if name.startswith(family))):
+            pd = describe(stream.engine, impl=impl)
+            results = run(stream, pd)
+            assert not log.read_text(), f"{pd}\n{log.read_text()[:2000]}"
+            expected = expected or results
+            for result, values in zip(results, expected, strict=True):
+                # Other tests judge the values. These show that the kernel ran to its end.
+                np.testing.assert_allclose(result, values, 0.02, 0.02, err_msg=repr(pd))
+            print(*(lowering.impl for lowering in pd._state.lowerings))
+
+
+def plant(path, old, new):
+    """Changes a kernel's text for the rest of this process."""
+    read = source._read
+    assert old in read(path)
+    source._read = lambda name: read(name).replace(old, new) if name == path else read(name)
