@@ -1,4 +1,4 @@
-"""Generates the macros through which kernels read and write a view; see docs/internals/architecture.md."""
+"""Generates the macros through which kernels read and write a view."""
 
 from collections.abc import Sequence
 

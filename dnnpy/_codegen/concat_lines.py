@@ -16,6 +16,7 @@ import attrs
 from .._core.axes import Axis
 from .._core.device_facts import DeviceFacts
 from .._core.extents import Dims, ceil_div
+from .._core.memory_desc import layout_of
 from .._core.tags import Block, block_size
 from .concat_problem import ConcatProblem
 from .concat_sources import Piece, PieceSource, conversion_of, piece_sources, unravel
@@ -121,7 +122,9 @@ def line_sources(
     pieces = []
     for name, start, end, layout in run:
         fields = {f"stride{digit}": stride for digit, stride in enumerate(layout.row_strides)}
-        fields.update(block_stride=layout.block_stride, span=problem.views[name].desc._span)
+        fields.update(
+            block_stride=layout.block_stride, span=layout_of(problem.views[name].desc).span
+        )
         pieces.append(Piece(name, start, end, fields))
     for source in piece_sources(problem, facts, pieces):
         source.define(

@@ -14,7 +14,7 @@ import attrs
 from .._core.device_facts import DeviceFacts
 from .._core.dtypes import DType
 from .._core.extents import ceil_div, round_up
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, layout_of
 from .concat_problem import ConcatProblem
 from .kernel import Launch
 from .problem import MAX_INDEX
@@ -88,7 +88,7 @@ class PieceSource(Source[ConcatProblem]):
         super().__init__(problem.with_views(views), facts)
 
         self.start, self.end = pieces[0].start, pieces[-1].end
-        is_small = all(view.desc._span <= MAX_INDEX for view in _tensors(problem, pieces))
+        is_small = all(layout_of(view.desc).span <= MAX_INDEX for view in _tensors(problem, pieces))
         self.define(
             COPIES_BITS=problem.copies_bits(pieces[0].name),
             offset_t="int" if is_small else "long",

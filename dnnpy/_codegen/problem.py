@@ -9,7 +9,7 @@ import attrs
 from .._core.dtypes import DType
 from .._core.extents import RUNTIME, Dims, product
 from .._core.frozen_map import FrozenMap
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, with_dtype
 from ..attrs.post_ops import PostOp
 from .view import View
 
@@ -96,7 +96,7 @@ class Problem:
         for name, view in self.views.items():
             if view.desc.is_any:
                 desc = layouts.get(view.argument) or MemoryDesc(view.desc.dims, view.dtype)
-                views[name] = attrs.evolve(view, desc=desc._with_dtype(view.dtype))
+                views[name] = attrs.evolve(view, desc=with_dtype(desc, view.dtype))
         return self.with_views(views)
 
     def variants(self) -> tuple[Self, ...]:

@@ -7,7 +7,7 @@ import attrs
 from .._core.axes import Axis
 from .._core.dtypes import DType
 from .._core.extents import RUNTIME, Dims, ceil_div, product
-from .._core.memory_desc import VECTOR_BITS, MemoryDesc
+from .._core.memory_desc import VECTOR_BITS, MemoryDesc, admits, layout_of
 
 TEMPORARY_PREFIX = "temp_"
 """A view whose argument starts with this lives in the scratchpad."""
@@ -59,7 +59,7 @@ class View:
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return self.desc._axes
+        return layout_of(self.desc).axes
 
     def varies(self, axis: int) -> bool:
         along = self.axes[axis]
@@ -96,7 +96,7 @@ class View:
 
     def admits(self, actual: "View") -> bool:
         """Whether code generated for this view reads `actual`, which has no RUNTIME, rightly."""
-        if not self.desc._admits(actual.desc):
+        if not admits(self.desc, actual.desc):
             return False
         for axis, (extent, group) in enumerate(zip(actual.extents, self.groups, strict=True)):
             dim = actual.desc.dims[axis]
@@ -123,7 +123,7 @@ def _dense_strides_are_aligned(desc: MemoryDesc) -> bool:
         return True
     known = [
         axis.stride if axis.extent == RUNTIME else product((axis.stride, axis.extent))
-        for axis in desc._axes
+        for axis in layout_of(desc).axes
         if axis.stride != RUNTIME
     ]
     return max(known, default=1) * desc.dtype.bits % VECTOR_BITS == 0

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .dtypes import DType
 from .errors import InvalidArguments
-from .memory_desc import MemoryDesc
+from .memory_desc import MemoryDesc, layout_of
 
 Bytes = NDArray[np.uint8]
 
@@ -74,11 +74,11 @@ def scatter(values: NDArray[Any], desc: MemoryDesc, raw: Bytes, start: int) -> N
     """Writes `values` and zero padding into `raw`, from element `start`. Gaps are kept."""
     elements = _elements(raw, desc.dtype)
     codes = as_codes(values, desc.dtype)
-    for index, axis in enumerate(desc._axes):
+    for index, axis in enumerate(layout_of(desc).axes):
         if axis.repeats and (codes != codes.take([0], index)).any():
             raise InvalidArguments(f"array varies along axis {index}, whose stride is 0 in {desc}")
-    if desc._is_padded:
-        pads = [(0, axis.padded - axis.extent) for axis in desc._axes]
+    if layout_of(desc).is_padded:
+        pads = [(0, axis.padded - axis.extent) for axis in layout_of(desc).axes]
         codes = np.pad(codes, pads)
     if (window := _window(elements, desc, start)) is not None:
         window[...] = codes.reshape(window.shape)
@@ -111,7 +111,7 @@ def _elements(raw: Bytes, dtype: DType) -> NDArray[Any]:
 
 def _window(elements: NDArray[Any], desc: MemoryDesc, start: int) -> NDArray[Any] | None:
     """A strided view with one axis per digit; none for a part that ends inside a block."""
-    digits = [digit for axis in desc._axes for digit in axis.digits]
+    digits = [digit for axis in layout_of(desc).axes for digit in axis.digits]
     if math.prod(size for size, _ in digits) != math.prod(desc.padded_dims):
         return None
     shape = [size for size, _ in digits]
@@ -121,7 +121,7 @@ def _window(elements: NDArray[Any], desc: MemoryDesc, start: int) -> NDArray[Any
 
 def _offsets(desc: MemoryDesc) -> NDArray[np.int64]:
     offsets = np.zeros((), np.int64)
-    for axis in desc._axes:
+    for axis in layout_of(desc).axes:
         index, along = np.arange(axis.padded), np.zeros(axis.padded, np.int64)
         for size, stride in reversed(axis.blocks):
             index, digit = np.divmod(index, size)

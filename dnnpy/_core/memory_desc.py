@@ -12,6 +12,7 @@ from .axes import Axis, LayoutError, reshape
 from .dtypes import DType, as_dtype, byte_count
 from .errors import InvalidArguments, Unimplemented
 from .extents import RUNTIME, Dims, as_extents, as_integers, round_up
+from .layout import Layout
 from .tags import AXIS_LETTERS, block_size, dense_layout, format_tag
 
 MAX_RANK = len(AXIS_LETTERS)
@@ -75,16 +76,16 @@ class MemoryDesc:
         """The size as oneDNN counts it: with trailing gaps, and without `offset0`."""
         if self.is_any or 0 in self.dims:
             return 0
-        if self._is_runtime:
+        if self._layout.is_runtime:
             return RUNTIME
         digits = [digit for axis in self._axes for digit in axis.digits]
         elements = max((size * stride for size, stride in digits), default=1)
-        return byte_count(self.dtype, max(elements, self._span))
+        return byte_count(self.dtype, max(elements, self._layout.span))
 
     def reshape(self, dims: Sequence[int]) -> "MemoryDesc":
         """The same memory under other dims. It is an error if data would have to move."""
         extents = as_extents("dims", dims)
-        if self._is_runtime or RUNTIME in extents:
+        if self._layout.is_runtime or RUNTIME in extents:
             raise InvalidArguments(f"cannot reshape {self} to {extents}: an extent is RUNTIME")
         if math.prod(extents) != math.prod(self.dims):
             raise InvalidArguments(f"cannot reshape {self} to {extents}: the counts differ")
@@ -92,7 +93,7 @@ class MemoryDesc:
         if self.is_any:
             return plain
         try:
-            return self._with_axes(reshape(self._axes, extents))
+            return with_axes(self, reshape(self._axes, extents))
         except LayoutError as error:
             raise InvalidArguments(f"cannot reshape {self} to {extents}: {error}") from None
 
@@ -101,9 +102,9 @@ class MemoryDesc:
         order = as_integers("permutation", permutation)
         if sorted(order) != list(range(len(self.dims))):
             raise InvalidArguments(f"permutation={order} must hold each axis of {self} once")
-        if self._is_runtime:
+        if self._layout.is_runtime:
             raise InvalidArguments(f"cannot permute {self}: an extent or stride is RUNTIME")
-        return self._with_axes([self._axes[order.index(axis)] for axis in range(len(order))])
+        return with_axes(self, [self._axes[order.index(axis)] for axis in range(len(order))])
 
     def submemory(self, dims: Sequence[int], offsets: Sequence[int]) -> "MemoryDesc":
         """The part of this tensor with extents `dims` that starts at `offsets`."""
@@ -112,7 +113,7 @@ class MemoryDesc:
         def request() -> str:
             return f"submemory dims={extents}, offsets={starts} of {self}"
 
-        if self.is_any or self._is_runtime:
+        if self.is_any or self._layout.is_runtime:
             raise InvalidArguments(f"{request()}: the layout must be known, not any or RUNTIME")
         if not len(extents) == len(starts) == len(self.dims):
             raise InvalidArguments(f"{request()}: give one extent and one offset per axis")
@@ -136,88 +137,61 @@ class MemoryDesc:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, MemoryDesc)
-            and self._layout_key == other._layout_key
+            and self._layout.key == other._layout.key
             and self.offset0 == other.offset0
         )
 
     def __hash__(self) -> int:
-        return hash(self._layout_key) + self.offset0
+        return hash(self._layout.key) + self.offset0
 
     def __repr__(self) -> str:
         text = f"MemoryDesc({self.dims}, {self.dtype!r}"
-        if self.is_any or self._is_dense or self._is_blocked:
+        if self.is_any or self._layout.is_dense or self._layout.is_blocked:
             text += f", {self.tag!r}"
-        if not (self.is_any or self._is_dense):
+        if not (self.is_any or self._layout.is_dense):
             text += f", strides={self.strides}"
         return text + (f", offset0={self.offset0})" if self.offset0 else ")")
 
-    def _with_axes(
-        self, axes: Sequence[Axis], dtype: DType | None = None, offset0: int | None = None
-    ) -> "MemoryDesc":
-        desc = MemoryDesc.__new__(MemoryDesc)
-        desc.__attrs_init__(
-            tuple(axis.extent for axis in axes),
-            dtype or self.dtype,
-            self.offset0 if offset0 is None else offset0,
-            self.is_any,
-            tuple(axes),
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_layout"}
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.dtype, self._axes, self.is_any)
+
+
+def layout_of(desc: MemoryDesc) -> Layout:
+    return desc._layout
+
+
+def with_axes(
+    desc: MemoryDesc, axes: Sequence[Axis], dtype: DType | None = None, offset0: int | None = None
+) -> MemoryDesc:
+    other = MemoryDesc.__new__(MemoryDesc)
+    other.__attrs_init__(
+        tuple(axis.extent for axis in axes),
+        dtype or desc.dtype,
+        desc.offset0 if offset0 is None else offset0,
+        desc.is_any,
+        tuple(axes),
+    )
+    return other
+
+
+def with_dtype(desc: MemoryDesc, dtype: DType) -> MemoryDesc:
+    return with_axes(desc, desc._axes, dtype)
+
+
+def admits(desc: MemoryDesc, given: MemoryDesc) -> bool:
+    """Whether `given` is the tensor `desc`, at any offset and with RUNTIME values filled in."""
+    return desc._layout.key == given._layout.key or (
+        desc.dtype == given.dtype
+        and len(desc.dims) == len(given.dims)
+        and all(
+            mine.admits(theirs, ignore_layout=0 in given.dims)
+            for mine, theirs in zip(desc._axes, given._axes, strict=True)
         )
-        return desc
-
-    def _with_dtype(self, dtype: DType) -> "MemoryDesc":
-        return self._with_axes(self._axes, dtype)
-
-    def _admits(self, given: "MemoryDesc") -> bool:
-        """Whether `given` is this tensor, at any offset and with RUNTIME values filled in."""
-        return self._layout_key == given._layout_key or (
-            self.dtype == given.dtype
-            and len(self.dims) == len(given.dims)
-            and all(
-                mine.admits(theirs, ignore_layout=0 in given.dims)
-                for mine, theirs in zip(self._axes, given._axes, strict=True)
-            )
-        )
-
-    @functools.cached_property
-    def _layout_key(self) -> str:
-        """All that equality compares but `offset0`; text, because a string caches its hash."""
-        layout = [(axis.padded, *itertools.chain(*axis.digits)) for axis in self._axes]
-        return f"{self.dtype}{self.dims}{'any' if self.is_any else 0 in self.dims or layout}"
-
-    @functools.cached_property
-    def _is_runtime(self) -> bool:
-        return not all(axis.is_static for axis in self._axes)
-
-    @property
-    def _is_blocked(self) -> bool:
-        return any(axis.blocks for axis in self._axes)
-
-    @property
-    def _is_padded(self) -> bool:
-        return any(a.padded != a.extent or (a.blocks and a.extent == RUNTIME) for a in self._axes)
-
-    @functools.cached_property
-    def _is_row_major(self) -> bool:
-        """Whether its bytes are those of a C-ordered numpy array."""
-        return self.dtype.bits >= 8 and self._layout_key == _row_major_key(self.dims, self.dtype)
-
-    @functools.cached_property
-    def _is_dense(self) -> bool:
-        """Whether the elements and their padding fill one run of memory, each place once."""
-        if self._is_runtime:
-            return False
-        digits = sorted((d for axis in self._axes for d in axis.digits), key=lambda d: d.stride)
-        filled = 1
-        for size, stride in digits:
-            if stride != filled:
-                return 0 in self.dims
-            filled *= size
-        return filled == math.prod(self.padded_dims) or 0 in self.dims
-
-    @functools.cached_property
-    def _span(self) -> int:
-        """Elements from the first one to the last, padding included."""
-        return 0 if 0 in self.dims else 1 + sum(axis.reach for axis in self._axes)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -238,12 +212,7 @@ def _fields(dims: Dims, dtype: DType, tag: str | None, strides: Dims | None) -> 
         raise InvalidArguments(f"dims={dims} with strides {outer} spans over 2^59 elements")
     desc = MemoryDesc.__new__(MemoryDesc)
     desc.__attrs_init__(dims, dtype, 0, tag == "any", axes)
-    return vars(desc) | {"_layout_key": desc._layout_key}
-
-
-@functools.lru_cache(maxsize=1024)
-def _row_major_key(dims: Dims, dtype: DType) -> str:
-    return MemoryDesc(dims, dtype)._layout_key
+    return vars(desc) | {"_layout": desc._layout}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -252,7 +221,7 @@ def _fields_of_part(dtype: DType, axes: tuple[tuple[Any, ...], ...]) -> dict[str
     desc = MemoryDesc.__new__(MemoryDesc)
     dims = tuple(axis[0] for axis in axes)
     desc.__attrs_init__(dims, dtype, 0, False, tuple(map(Axis._make, axes)))
-    return vars(desc) | {"_layout_key": desc._layout_key, "_span": desc._span, "_is_runtime": False}
+    return vars(desc) | {"_layout": desc._layout}
 
 
 def _check_strides(dims: Dims, steps: Dims) -> None:

@@ -14,7 +14,7 @@ from .._core import host_layout
 from .._core.dtypes import as_dtype, byte_count
 from .._core.errors import DeviceError, InvalidArguments
 from .._core.extents import as_integer
-from .._core.memory_desc import VECTOR_BITS, MemoryDesc, require_desc
+from .._core.memory_desc import VECTOR_BITS, MemoryDesc, layout_of, require_desc
 from .engine import Engine, Stream, require_instance
 from .opencl.devices import device_errors
 from .opencl.launch import LAUNCH_LOCK, Pending
@@ -80,7 +80,7 @@ class Memory:
 
     def __init__(self, engine: Engine, desc: MemoryDesc) -> None:
         self._allocate(engine, desc)
-        if desc._is_padded:
+        if layout_of(desc).is_padded:
             self._upload(np.zeros(self.buffer.size, np.uint8))
 
     @classmethod
@@ -95,7 +95,7 @@ class Memory:
         memory = cls.__new__(cls)
         memory._allocate(engine, desc)
         values = memory._fitted(values)
-        if desc._is_row_major and not desc.offset0 and values.size:
+        if layout_of(desc).is_row_major and not desc.offset0 and values.size:
             memory._upload(host_layout.row_major_bytes(values))
             return memory
         raw = np.zeros(memory.buffer.size, np.uint8)
@@ -154,9 +154,9 @@ class Memory:
     def numpy(self) -> NDArray[Any]:
         """The logical values, once the work that writes them is done."""
         desc = self._desc
-        if not desc._span:
+        if not layout_of(desc).span:
             return np.zeros(desc.dims, desc.dtype.numpy)
-        if desc._is_row_major:
+        if layout_of(desc).is_row_major:
             return self._download().view(desc.dtype.numpy).reshape(desc.dims)
         return host_layout.gather(desc, self._download(), self._first_element())
 
@@ -168,14 +168,17 @@ class Memory:
         desc, values = self._desc, self._fitted(host_layout.as_array(array))
         begin, end = self._byte_range()
         with device_errors("writing a memory"):
-            if not desc._span:
+            if not layout_of(desc).span:
                 return cl.enqueue_marker(stream.queue)
             if stream._out_of_order:
                 stream.wait()
-            if desc._is_row_major:
+            if layout_of(desc).is_row_major:
                 raw = host_layout.row_major_bytes(values)
             else:
-                if desc._is_dense and (end - begin) * 8 == desc._span * desc.dtype.bits:
+                if (
+                    layout_of(desc).is_dense
+                    and (end - begin) * 8 == layout_of(desc).span * desc.dtype.bits
+                ):
                     raw = np.empty(end - begin, np.uint8)
                 else:
                     stream.wait()
@@ -219,7 +222,7 @@ class Memory:
         memory = cls.__new__(cls)
         memory._attach(engine, desc, region, offset)
         end = memory._byte_range()[1]
-        if end > region.size and (desc._span or offset > region.size):
+        if end > region.size and (layout_of(desc).span or offset > region.size):
             raise InvalidArguments(
                 f"buffer has {region.size} bytes, but {desc} at offset={offset} needs {end}"
             )
@@ -233,11 +236,11 @@ class Memory:
         """The index of the first element in `buffer`."""
         self._handle = region.handle
         start = region.origin * 2 + base * bits // 4
-        self._nibbles = (start, start + desc._span * bits // 4)
+        self._nibbles = (start, start + layout_of(desc).span * bits // 4)
         """Where it starts and ends in the allocation, in half bytes."""
         self._aligned = base * bits % VECTOR_BITS == 0
         flags = self._aligned + 2 * region.is_read_only + 4 * region.is_borrowed
-        self._key = f"{desc._layout_key}:{flags}:{engine._context_id}"
+        self._key = f"{layout_of(desc).key}:{flags}:{engine._context_id}"
         """Memories with one key take the same launches."""
 
     def _fitted(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -248,7 +251,9 @@ class Memory:
 
     def _byte_range(self) -> tuple[int, int]:
         dtype = self._desc.dtype
-        return self._base * dtype.bits // 8, byte_count(dtype, self._base + self._desc._span)
+        return self._base * dtype.bits // 8, byte_count(
+            dtype, self._base + layout_of(self._desc).span
+        )
 
     def _first_element(self) -> int:
         """1 when a 4-bit tensor starts in the high half of its first byte, else 0."""
@@ -282,5 +287,5 @@ def _check_storable(engine: Engine, desc: MemoryDesc) -> None:
     require_desc("desc", desc)
     if desc.is_any:
         raise InvalidArguments(f"{desc} has no layout yet: take it from the descriptor's .args")
-    if desc._is_runtime:
+    if layout_of(desc).is_runtime:
         raise InvalidArguments(f"{desc} has RUNTIME values: a memory needs the real ones")

@@ -4,7 +4,7 @@ import pyopencl as cl
 
 from .._core.dtypes import byte_count
 from .._core.extents import round_up
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, layout_of
 from .engine import Stream, require_instance
 from .memory import Memory, _check_storable
 from .opencl.devices import device_errors
@@ -47,7 +47,7 @@ class Pool:
                 Memory.from_buffer(stream.engine, desc, buffer, offset)
                 for desc, offset in zip(descs, offsets, strict=True)
             ]
-            if size and any(desc._is_padded for desc in descs):
+            if size and any(layout_of(desc).is_padded for desc in descs):
                 if stream._out_of_order:
                     cl.enqueue_barrier(stream.queue)
                 cl.enqueue_fill_buffer(stream.queue, buffer, bytes(4), 0, size).wait()

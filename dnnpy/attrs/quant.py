@@ -58,29 +58,29 @@ class Quant:
             one_of("mode", mode, (*MODES, "static_sazp")).removesuffix("_sazp"),
         )
 
-    def _group_sizes(self, rank: int) -> Dims:
-        return ((1,) * rank + self.groups)[-rank:] if rank else ()
 
-    def _desc(self, name: str, dims: Dims) -> MemoryDesc:
-        """The tensor of parameter `name`, for an argument with these dims."""
-        check_mask(name, self.mask, dims)
-        if len(dims) < 2 and self.groups and self.groups[0] > 1:
-            raise InvalidArguments(f"{name}: groups={self.groups} need two axes, not dims {dims}")
-        extents = []
-        for axis, (extent, group) in enumerate(
-            zip(dims, self._group_sizes(len(dims)), strict=True)
-        ):
-            varies = self.mask >> axis & 1
-            if group > 1 and not varies:
-                raise InvalidArguments(
-                    f"{name}: groups={self.groups} split axis {axis}, but mask={self.mask:#b} "
-                    f"lacks its bit {1 << axis:#b}"
-                )
-            extents.append(ceil_div(extent, group) if varies else 1)
-        try:
-            return MemoryDesc(extents, self.dtype, self.tag)
-        except InvalidArguments as error:
-            raise InvalidArguments(f"{name}: {error}") from None
+def group_sizes(quant: Quant, rank: int) -> Dims:
+    return ((1,) * rank + quant.groups)[-rank:] if rank else ()
+
+
+def parameter_desc(quant: Quant, name: str, dims: Dims) -> MemoryDesc:
+    """The tensor of parameter `name`, for an argument with these dims."""
+    check_mask(name, quant.mask, dims)
+    if len(dims) < 2 and quant.groups and quant.groups[0] > 1:
+        raise InvalidArguments(f"{name}: groups={quant.groups} need two axes, not dims {dims}")
+    extents = []
+    for axis, (extent, group) in enumerate(zip(dims, group_sizes(quant, len(dims)), strict=True)):
+        varies = quant.mask >> axis & 1
+        if group > 1 and not varies:
+            raise InvalidArguments(
+                f"{name}: groups={quant.groups} split axis {axis}, but mask={quant.mask:#b} "
+                f"lacks its bit {1 << axis:#b}"
+            )
+        extents.append(ceil_div(extent, group) if varies else 1)
+    try:
+        return MemoryDesc(extents, quant.dtype, quant.tag)
+    except InvalidArguments as error:
+        raise InvalidArguments(f"{name}: {error}") from None
 
 
 def as_mask(mask: Any, axes: Sequence[int] | None) -> int:

@@ -9,7 +9,7 @@ import pyopencl.array
 from .._codegen.view import View
 from .._core.dtypes import DType
 from .._core.errors import InvalidArguments
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, layout_of, with_axes
 from .._runtime.engine import Stream
 from .._runtime.memory import Memory
 from ..attrs.attr import Attr
@@ -139,7 +139,9 @@ def _multiply(
         post_ops.append(Sum())
         kind, scalars[_BETA] = _ScaledSumMatmul, beta
     # Without their offsets, all blocks of one shape share a primitive.
-    left, right, out = (v.desc._with_axes(v.desc._axes, offset0=0) for v in (src, weights, dst))
+    left, right, out = (
+        with_axes(v.desc, layout_of(v.desc).axes, offset0=0) for v in (src, weights, dst)
+    )
     primitive = kind(stream.engine, left, right, out, attr=Attr(post_ops=post_ops)).create()
     return primitive.execute(stream, wait_for, src=src, weights=weights, dst=dst, **scalars)
 

@@ -9,7 +9,7 @@ import pyopencl.array
 from .._core.dtypes import DType
 from .._core.errors import InvalidArguments
 from .._core.extents import as_integer
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, layout_of
 from .._runtime.engine import Stream, require_instance
 from .._runtime.memory import Memory
 
@@ -77,7 +77,7 @@ def _memory(stream: Stream, name: str, operand: Operand) -> Memory:
         raise InvalidArguments(f"{name} belongs to another context than the stream")
     if operand.desc.dtype not in _TYPES:
         raise InvalidArguments(f"{name} is {operand.desc.dtype}, not one of {', '.join(_TYPES)}")
-    if operand.desc._is_blocked:
+    if layout_of(operand.desc).is_blocked:
         raise InvalidArguments(f"{name} is {operand.desc}: a BLAS call takes no blocked layout")
     return operand
 

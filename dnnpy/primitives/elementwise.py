@@ -3,7 +3,7 @@
 from .._codegen.view import View
 from .._core.errors import InvalidArguments
 from .._core.extents import RUNTIME, Dims, format_dims
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, layout_of
 from .._runtime.engine import Engine
 from ..attrs.attr import Attr
 from ..attrs.choices import one_of
@@ -25,7 +25,7 @@ class _ElementwiseDesc(Descriptor):
     def _ordered(self, views: Views) -> Views:
         """A RUNTIME problem keeps its axes, so that every call has the same ones."""
         given = (*self._given.values(), *(getattr(op, "desc", None) for op in self.attr.post_ops))
-        is_runtime = any(desc and desc._is_runtime for desc in given)
+        is_runtime = any(desc and layout_of(desc).is_runtime for desc in given)
         if is_runtime or layouts.depends_on_axis_order(self.attr):
             return views
         return layouts.in_memory_order(views)

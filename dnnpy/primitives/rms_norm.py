@@ -3,7 +3,7 @@
 from .._codegen.view import View
 from .._core.axes import UNIT
 from .._core.errors import InvalidArguments
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, layout_of, with_axes
 from .._runtime.engine import Engine
 from ..attrs.attr import Attr
 from ..attrs.choices import as_real
@@ -64,4 +64,4 @@ class RmsNormDesc(Descriptor):
     def _broadcast_weights(views: Views) -> View:
         weights, dims = views["weights"].desc, views["dst"].extents
         ones = (UNIT,) * (len(dims) - len(weights.dims))
-        return broadcast_view("weights", weights._with_axes(ones + weights._axes), dims)
+        return broadcast_view("weights", with_axes(weights, ones + layout_of(weights).axes), dims)

@@ -16,7 +16,7 @@ from .._codegen.tunable import TunableGemm
 from .._core.errors import InvalidArguments
 from .._core.extents import RUNTIME
 from .._core.frozen_map import FrozenMap
-from .._core.memory_desc import MemoryDesc
+from .._core.memory_desc import MemoryDesc, layout_of
 from .._runtime import tuning
 from .._runtime.engine import Stream, require_instance
 from .._runtime.memory import Memory
@@ -116,7 +116,7 @@ def _arguments(descriptor: Descriptor, stream: Stream, rows: int) -> Iterator[Ma
 
 def _concrete(desc: MemoryDesc, extent: int) -> MemoryDesc:
     """The first RUNTIME axis gets `extent`, and any other 1."""
-    if not desc._is_runtime:
+    if not layout_of(desc).is_runtime:
         return desc
     extents = itertools.chain([extent], itertools.repeat(1))
     dims = [next(extents) if dim == RUNTIME else dim for dim in desc.dims]

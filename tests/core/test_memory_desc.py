@@ -15,6 +15,7 @@ from random_matmuls import PLAIN, random_desc, random_tag
 import dnnpy as dnn
 from dnnpy import RUNTIME
 from dnnpy import MemoryDesc as Desc
+from dnnpy._core.memory_desc import layout_of
 
 RANDOMS = st.randoms(use_true_random=True)
 SHAPES = st.lists(st.integers(1, 6), min_size=1, max_size=5).map(tuple)
@@ -59,7 +60,7 @@ def test_submemory_is_numpys_slice(dims, random):
         starts = [random.choice((0, random.randrange(extent))) for extent in desc.dims]
         extents = [random.randint(1, d - start) for d, start in zip(desc.dims, starts, strict=True)]
         note(f"{desc} {extents} {starts}")
-        blocks = [math.prod(block.size for block in axis.blocks) for axis in desc._axes]
+        blocks = [math.prod(block.size for block in axis.blocks) for axis in layout_of(desc).axes]
         if any(
             start % block or (extent % block and extent > block and start + extent < dim)
             for start, extent, dim, block in zip(starts, extents, desc.dims, blocks, strict=True)

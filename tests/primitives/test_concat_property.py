@@ -7,6 +7,7 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 import dnnpy as dnn
+from dnnpy._core.memory_desc import layout_of
 from dnnpy.post_ops import Eltwise
 
 DTYPES = st.sampled_from("f16 s8 f32 u8 f16 s8 bf16 s32 f64 f8_e4m3 u4".split())
@@ -27,7 +28,7 @@ def tensors(draw, dims, dtype, tag):
     desc = dnn.MemoryDesc(dims, dtype, tag)
     if draw(st.integers(0, 3)) < 3:
         return desc
-    plain = [not axis.blocks for axis in desc._axes]
+    plain = [not axis.blocks for axis in layout_of(desc).axes]
     before, after = ([draw(st.integers(0, 2)) * p for p in plain] for _ in range(2))
     larger = [sum(each) for each in zip(before, dims, after, strict=True)]
     return dnn.MemoryDesc(larger, dtype, tag).submemory(dims, before)

@@ -19,6 +19,8 @@ from dnnpy._codegen.problem import ReorderProblem
 from dnnpy._codegen.view import View
 from dnnpy._core.axes import LayoutError
 from dnnpy._core.frozen_map import FrozenMap
+from dnnpy._core.memory_desc import layout_of
+from dnnpy.attrs.quant import parameter_desc
 from dnnpy.gpu.generic.gemm.ref import GemmRef
 from dnnpy.post_ops import Binary, Prelu, Select, Sum
 from dnnpy.primitives import gemm
@@ -231,7 +233,7 @@ def test_folded_and_unfolded_problems_read_the_same_offsets(random, is_gemm):
             reads_by_result(folded, name), reads_by_result(problem, name), name
         )
         if view.written:  # Its padding has to be zeroed.
-            assert folded.views[name].desc._span == view.desc._span
+            assert layout_of(folded.views[name].desc).span == layout_of(view.desc).span
 
 
 @pytest.mark.parametrize("mask", range(4))
@@ -239,7 +241,7 @@ def test_every_small_grouping_merges_exactly_when_one_group_size_reads_the_same(
     for outer, inner, *groups in itertools.product(range(1, 5), repeat=4):
         if any(size > 1 and not mask >> axis & 1 for axis, size in enumerate(groups)):
             continue
-        desc = Quant(mask, groups, "f32")._desc("scales", (outer, inner))
+        desc = parameter_desc(Quant(mask, groups, "f32"), "scales", (outer, inner))
         view = View.of("scales", desc, (outer, inner), tuple(groups), is_parameter=True)
         line, index = reads(view).ravel(), np.arange(outer * inner)
         if any((index // size == line).all() for size in index + 1):

@@ -1,4 +1,4 @@
-"""The limits of docs/reference/limits.md: a problem at each is right, and one past it is refused."""
+"""The limits in the manual: a problem at each is right, and one past it is refused."""
 
 import math
 import tracemalloc

@@ -6,6 +6,7 @@ from harness import Guarded, assert_within, random_arguments
 from ocloc import pretend
 
 import dnnpy as dnn
+from dnnpy._core.memory_desc import layout_of, with_axes
 
 
 def sources(extents, dtype="f32", tag=None, dims=(2, None, 3, 4)):
@@ -19,7 +20,7 @@ def as_gpu(engine):
 
 def write_with_junk_padding(memory, stream, values):
     desc = memory.desc
-    whole = desc._with_axes([axis._replace(extent=axis.padded) for axis in desc._axes])
+    whole = with_axes(desc, [axis._replace(extent=axis.padded) for axis in layout_of(desc).axes])
     padded = np.full(desc.padded_dims, 3.0)
     padded[tuple(map(slice, desc.dims))] = values
     memory.view(whole).write(stream, padded)

@@ -8,6 +8,7 @@ import pyopencl as cl
 from hypothesis import settings
 
 import dnnpy as dnn
+from dnnpy._core.memory_desc import layout_of
 from dnnpy.post_ops import Binary, Eltwise, Prelu, Select, Sum
 
 GUARD = 256
@@ -31,7 +32,7 @@ def rounded(values, dtype):
 
 
 def random_values(rng, name, desc):
-    stored = [1 if axis.repeats else axis.extent for axis in desc._axes]
+    stored = [1 if axis.repeats else axis.extent for axis in layout_of(desc).axes]
     return np.array(np.broadcast_to(_random_array(rng, name, stored, desc.dtype), desc.dims))
 
 

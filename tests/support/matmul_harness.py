@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import dnnpy as dnn
 from dnnpy import MemoryDesc as Desc
 from dnnpy._core import host_layout
+from dnnpy._core.memory_desc import layout_of, with_dtype
 
 SEEDS = st.integers(0, 2**32)
 
@@ -79,5 +80,5 @@ def _assert_outputs(descriptors, stream, values, expected):
 
 def offsets(desc):
     """The place of each element, found by reading memory that holds 0, 1, 2 ..."""
-    places = np.arange(desc.offset0 + desc._span, dtype=np.int32)
-    return host_layout.gather(desc._with_dtype(dnn.DType.s32), places.view(np.uint8), desc.offset0)
+    places = np.arange(desc.offset0 + layout_of(desc).span, dtype=np.int32)
+    return host_layout.gather(with_dtype(desc, dnn.DType.s32), places.view(np.uint8), desc.offset0)

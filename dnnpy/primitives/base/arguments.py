@@ -12,7 +12,7 @@ import pyopencl as cl
 from ..._core import host_layout
 from ..._core.dtypes import DType
 from ..._core.errors import InvalidArguments
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, admits, layout_of, with_dtype
 from ..._runtime.engine import Engine
 from ..._runtime.memory import Memory
 
@@ -61,15 +61,16 @@ def _check_memory(engine: Engine, name: str, expected: MemoryDesc, memory: Memor
     if memory.engine._context_id != engine._context_id:
         raise InvalidArguments(f"{name} belongs to another engine's context")
     if name == "scratchpad":
-        if given.nbytes < expected.nbytes or not given._is_dense:
+        if given.nbytes < expected.nbytes or not layout_of(given).is_dense:
             raise InvalidArguments(
                 f"scratchpad is {given}, but needs {expected.nbytes} dense bytes"
             )
-    elif not expected._admits(given):
+    elif not admits(expected, given):
         if given.dtype != expected.dtype:
             fault = "the types differ"
-        elif MemoryDesc(expected.dims, "u8", strides=[0] * len(expected.dims))._admits(
-            MemoryDesc(given.dims, "u8", strides=[0] * len(given.dims))
+        elif admits(
+            MemoryDesc(expected.dims, "u8", strides=[0] * len(expected.dims)),
+            MemoryDesc(given.dims, "u8", strides=[0] * len(given.dims)),
         ):
             fault = "the layouts differ; a reorder converts between them"
         else:
@@ -125,8 +126,8 @@ def _is_same(first: Memory, second: Memory) -> bool:
     """Whether both put every element in the same place."""
     one, other = first._desc, second._desc
     return first._nibbles == second._nibbles and (
-        one._layout_key == other._layout_key
-        or (one.dtype.bits == other.dtype.bits and one._with_dtype(other.dtype)._admits(other))
+        layout_of(one).key == layout_of(other).key
+        or (one.dtype.bits == other.dtype.bits and admits(with_dtype(one, other.dtype), other))
     )
 
 
@@ -145,7 +146,7 @@ class _Footprint:
 
     def __init__(self, memory: Memory) -> None:
         size = memory.desc.dtype.bits // 4
-        digits = [digit for axis in memory.desc._axes for digit in axis.digits]
+        digits = [digit for axis in layout_of(memory.desc).axes for digit in axis.digits]
         self.__array_interface__ = {
             "version": 3,
             "typestr": f"|V{size}",

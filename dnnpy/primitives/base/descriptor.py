@@ -18,7 +18,7 @@ from ..._core.errors import Error, InvalidArguments
 from ..._core.extents import as_integer, format_dims
 from ..._core.frozen_map import FrozenMap
 from ..._core.lru import LruCache
-from ..._core.memory_desc import MemoryDesc, require_desc
+from ..._core.memory_desc import MemoryDesc, layout_of, require_desc
 from ..._core.version import __version__
 from ..._runtime.engine import Engine, require_instance
 from ..._runtime.verbose import verbose
@@ -251,7 +251,7 @@ class Descriptor(abc.ABC):
     def _actual_problems(self, descs: Descs) -> Sequence[Any]:
         """The problems of a call whose tensors are `descs`."""
         lowerings = self._state.lowerings
-        if any(desc._is_runtime for desc in self.args.values()):
+        if any(layout_of(desc).is_runtime for desc in self.args.values()):
             views = self._views(descs)
             for view in views.values():
                 _check_view(view)
@@ -268,7 +268,7 @@ def _check_view(view: View) -> None:
     desc = view.desc
     if desc.dtype == DType.s64 and not view.argument.startswith("dropout_"):
         raise InvalidArguments(f"{view.argument} is s64, which serves only dropout's scalars")
-    if view.written and any(axis.repeats for axis in desc._axes) and 0 not in desc.dims:
+    if view.written and any(axis.repeats for axis in layout_of(desc).axes) and 0 not in desc.dims:
         raise InvalidArguments(
             f"{view.argument} has strides {desc.strides}: an output cannot have a stride of 0"
         )

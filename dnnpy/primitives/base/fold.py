@@ -13,7 +13,7 @@ from ..._codegen.problem import MAX_INDEX, Problem
 from ..._codegen.view import View
 from ..._core.axes import UNIT, Axis, LayoutError, merge_plain, split
 from ..._core.extents import RUNTIME, Dims, format_dims, is_multiple, product
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of, with_axes
 
 Fold = Dims
 """The axes that merge with their next neighbour, innermost first."""
@@ -67,14 +67,14 @@ def unfold_layouts(problem: Problem, fold: Fold, folded: Problem) -> Mapping[str
     for name, view in problem.views.items():
         if view.desc.is_any:
             desc = folded.views[name].desc
-            axes = list(desc._axes)
+            axes = list(layout_of(desc).axes)
             for axis, step in zip(reversed(fold), reversed(before), strict=True):
                 try:
                     dims = step.views[name].desc.dims[axis : axis + 2]
                     axes[axis : axis + 1] = split(axes[axis], *dims)
                 except LayoutError as error:
                     raise Blocked({name: f"was given layout {desc.tag}, and {error}"}) from None
-            layouts[view.argument] = desc._with_axes(axes)
+            layouts[view.argument] = with_axes(desc, axes)
     return layouts
 
 
@@ -128,7 +128,7 @@ def _drop_axis(view: View, axis: int) -> View:
 def _replace(view: View, axis: int, merged: Axis, extent: int, group: int) -> View:
     return attrs.evolve(
         view,
-        desc=view.desc._with_axes((*view.axes[:axis], merged, *view.axes[axis + 2 :])),
+        desc=with_axes(view.desc, (*view.axes[:axis], merged, *view.axes[axis + 2 :])),
         extents=(*view.extents[:axis], extent, *view.extents[axis + 2 :]),
         groups=(*view.groups[:axis], group, *view.groups[axis + 2 :]),
     )

@@ -11,7 +11,7 @@ from ..._codegen.view import View
 from ..._core.errors import InvalidArguments
 from ..._core.extents import Dims, as_integer
 from ..._core.frozen_map import FrozenMap
-from ..._core.memory_desc import MemoryDesc, require_desc
+from ..._core.memory_desc import MemoryDesc, admits, layout_of, require_desc, with_axes, with_dtype
 from ...attrs.attr import Attr
 from .side_views import Descs, broadcast_view, dst_mode, side_views
 
@@ -78,7 +78,7 @@ def transposed(views: Views, order: Sequence[int]) -> dict[str, View]:
     return {
         name: attrs.evolve(
             view,
-            desc=view.desc._with_axes([view.axes[axis] for axis in order]),
+            desc=with_axes(view.desc, [view.axes[axis] for axis in order]),
             extents=tuple(view.extents[axis] for axis in order),
             groups=tuple(view.groups[axis] for axis in order),
         )
@@ -90,12 +90,16 @@ def in_memory_order(views: Views) -> Views:
     """For elementwise work on static views: the same elements, walked as dst stores them."""
     dst = views["dst"].desc
     varying = [view for view in views.values() if math.prod(view.desc.dims) != 1]
-    is_one_run = dst._is_dense and not dst._is_padded and math.prod(dst.dims) <= MAX_INDEX
-    if is_one_run and all(view.desc._with_dtype(dst.dtype)._admits(dst) for view in varying):
+    is_one_run = (
+        layout_of(dst).is_dense
+        and not layout_of(dst).is_padded
+        and math.prod(dst.dims) <= MAX_INDEX
+    )
+    if is_one_run and all(admits(with_dtype(view.desc, dst.dtype), dst) for view in varying):
         return {name: _flattened(view) for name, view in views.items()}
 
     def innermost_stride(axis: int) -> float:
-        return min((digit.stride for digit in dst._axes[axis].digits), default=math.inf)
+        return min((digit.stride for digit in layout_of(dst).axes[axis].digits), default=math.inf)
 
     return transposed(views, sorted(range(len(dst.dims)), key=innermost_stride, reverse=True))
 

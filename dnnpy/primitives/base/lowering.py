@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..._codegen.problem import GemmProblem, Problem
 from ..._codegen.tunable import TunableGemm
 from ..._core.extents import RUNTIME, format_dims
+from ..._core.memory_desc import layout_of
 from .dispatch import Kernels, Policy, Selection, select
 from .fold import Blocked, Fold, apply_fold, choose_fold, unfold_layouts
 from .plan import main_part, plan, scratch_layout
@@ -38,7 +39,8 @@ class Lowering:
     @property
     def is_runtime(self) -> bool:
         return any(
-            view.desc._is_runtime or RUNTIME in view.extents for view in self.problem.views.values()
+            layout_of(view.desc).is_runtime or RUNTIME in view.extents
+            for view in self.problem.views.values()
         )
 
     def select(self, variant: Problem) -> Selection:

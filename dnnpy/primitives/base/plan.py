@@ -18,7 +18,7 @@ from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
 from ..._core.extents import RUNTIME, round_up
 from ..._core.frozen_map import FrozenMap
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of, with_axes
 from ...gpu.generic.reorder import finish
 from ...gpu.generic.reorder.elements import ReorderRef
 
@@ -68,14 +68,14 @@ def _steps(kernel: Kernel[P], problem: P, facts: DeviceFacts) -> Iterator[Step]:
         yield from (Step(launch, _conversion_part) for launch in launches)
     for name, view in problem.views.items():
         is_done = name == "dst" and kernel.writes_padding and not _is_staged(problem)
-        if view.written and view.desc._is_padded and not is_done:
+        if view.written and layout_of(view.desc).is_padded and not is_done:
             yield from _padding_steps(problem, name, facts)
 
 
 def _padding_steps(problem: Problem, name: str, facts: DeviceFacts) -> Iterator[Step]:
     def part(whole: Problem) -> Problem:
         view = whole.views[name]
-        padded = view.desc._with_axes([Axis(a.padded, *a[1:]) for a in view.axes])
+        padded = with_axes(view.desc, [Axis(a.padded, *a[1:]) for a in view.axes])
         dst = View.of(view.argument, padded, view.desc.dims, written=True)
         return Problem(views=FrozenMap({"dst": dst}))
 

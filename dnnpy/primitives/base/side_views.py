@@ -6,11 +6,11 @@ from ..._codegen.view import View
 from ..._core.dtypes import DType
 from ..._core.errors import InvalidArguments
 from ..._core.extents import RUNTIME, Dims
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, with_dtype
 from ..._core.tags import AXIS_LETTERS
 from ...attrs.attr import Attr
 from ...attrs.post_ops import Binary, Prelu, Select, Sum
-from ...attrs.quant import Quant, check_mask
+from ...attrs.quant import Quant, check_mask, group_sizes, parameter_desc
 
 Descs = Mapping[str, MemoryDesc]
 
@@ -84,9 +84,9 @@ def _parameter_view(name: str, quant: Quant, owner: View, descs: Descs) -> View:
     dims = owner.desc.dims
     return View.of(
         name,
-        _sized(name, quant._desc(name, dims), descs),
+        _sized(name, parameter_desc(quant, name, dims), descs),
         owner.extents,
-        quant._group_sizes(len(dims)),
+        group_sizes(quant, len(dims)),
         written=quant.mode != "static",
         is_parameter=True,
         takes_number=True,
@@ -121,7 +121,7 @@ def _post_op_views(attr: Attr, dst: View, descs: Descs) -> Iterator[tuple[str, V
                     f"{name}: sum reads dst's bits as {dtype}, which is not the size of {dst.dtype}"
                 )
             if post_op.scale:  # With scale 0 the old dst is not read, so its NaNs cannot leak.
-                yield name, View.of(dst.argument, dst.desc._with_dtype(dtype))
+                yield name, View.of(dst.argument, with_dtype(dst.desc, dtype))
 
 
 def _prelu_desc(name: str, mask: int, extents: Dims) -> MemoryDesc:

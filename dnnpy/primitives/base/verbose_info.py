@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ..._core.extents import RUNTIME, format_dims
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of
 from ...attrs.attr import Attr
 from ...attrs.post_ops import Binary, Eltwise, PostOp, Prelu, Select
 from ...attrs.quant import Quant
@@ -17,8 +17,8 @@ _SHORT_NAMES = {
 
 
 def desc_text(name: str, desc: MemoryDesc, was_any: bool) -> str:
-    properties = "a" * was_any + "p" * desc._is_padded + "0" * bool(desc.offset0)
-    strides = "" if desc._is_dense or RUNTIME in desc.dims else format_dims(desc.strides)
+    properties = "a" * was_any + "p" * layout_of(desc).is_padded + "0" * bool(desc.offset0)
+    strides = "" if layout_of(desc).is_dense or RUNTIME in desc.dims else format_dims(desc.strides)
     short = "src" if name.startswith("src_") else _SHORT_NAMES.get(name, name)
     return f"{short}:{desc.dtype}:{properties}:blocked:{desc.tag}:{strides}:f0"
 

@@ -10,7 +10,7 @@ from ..._codegen.view import View
 from ..._core.errors import InvalidArguments, Unimplemented
 from ..._core.extents import Dims, as_integer, as_integers, format_dims
 from ..._core.frozen_map import FrozenMap
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of
 from ..._runtime.engine import Engine
 from ...attrs.attr import Attr
 from ...attrs.post_ops import Eltwise
@@ -134,7 +134,7 @@ class ConcatDesc(Descriptor):
             raise InvalidArguments(f"axis={self._axis} is not an axis of src_0, of dims {first}")
         shared = self._with_extent(first, 0)
         for index, src in enumerate(self._srcs):
-            if src.is_any or src._is_runtime:
+            if src.is_any or layout_of(src).is_runtime:
                 raise InvalidArguments(
                     f"src_{index} is {src}: a source needs a layout and no RUNTIME values"
                 )
@@ -154,7 +154,7 @@ class ConcatDesc(Descriptor):
                     f"dst=None takes the sources' type, but they are {', '.join(dtypes)}: give dst"
                 )
             dst = MemoryDesc(dims, dtypes[0], "any")
-        if dst.dims != dims or dst._is_runtime:
+        if dst.dims != dims or layout_of(dst).is_runtime:
             raise InvalidArguments(
                 f"dst is {dst}, but needs no RUNTIME values and the dims {dims} that the sources "
                 f"make along axis {self.axis}"
@@ -163,7 +163,7 @@ class ConcatDesc(Descriptor):
 
     def _default_layout(self, dst: MemoryDesc) -> MemoryDesc:
         """As in oneDNN: a blocked source's if that leaves each block whole, else a plain one's."""
-        if blocked := next((src for src in self._srcs if src._is_blocked), None):
+        if blocked := next((src for src in self._srcs if layout_of(src).is_blocked), None):
             candidate = MemoryDesc(dst.dims, dst.dtype, blocked.tag)
             with contextlib.suppress(Unimplemented):
                 for index, src in enumerate(self._srcs):
@@ -173,7 +173,7 @@ class ConcatDesc(Descriptor):
         plain = (
             src.tag
             for src in self._srcs
-            if not src._is_blocked and 0 not in src.dims and src.dims[self.axis] != 1
+            if not layout_of(src).is_blocked and 0 not in src.dims and src.dims[self.axis] != 1
         )
         return MemoryDesc(dst.dims, dst.dtype, next(plain, None))
 

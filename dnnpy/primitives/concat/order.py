@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from ..._codegen.kernel import Refusal, require
 from ..._core.errors import InvalidArguments
 from ..._core.extents import Dims
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of
 from ..._core.tags import block_size
 from ..._runtime.engine import require_instance
 from ..._runtime.memory import Memory
 from ...attrs.attr import Attr
 from ...attrs.post_ops import Binary, Prelu, Select, Sum
-from ...attrs.quant import Quant
+from ...attrs.quant import Quant, group_sizes, parameter_desc
 from .consumers import (
     Consumer,
     Convolution,
@@ -131,7 +131,7 @@ def _walk(consumers: Sequence[Consumer]) -> Iterator[tuple[str, Consumer]]:
 def _aligned_first(concat: ConcatDesc) -> Dims:
     dst = concat.args["dst"]
     require(concat.axis == _FEATURES, f"the concat is along axis {concat.axis}, not the features")
-    block = block_size(dst._axes[_FEATURES].blocks)
+    block = block_size(layout_of(dst).axes[_FEATURES].blocks)
     require(block > 1, f"dst is {dst.tag}, which has no blocks of features")
     extents = [src.dims[_FEATURES] for src in concat.srcs]
     for index, src in enumerate(concat.srcs):
@@ -147,7 +147,7 @@ def _aligned_first(concat: ConcatDesc) -> Dims:
 
 
 def _have_one_layout(first: MemoryDesc, second: MemoryDesc) -> bool:
-    pairs = list(zip(first._axes, second._axes, strict=True))
+    pairs = list(zip(layout_of(first).axes, layout_of(second).axes, strict=True))
     # The stride of an axis that fits one block says nothing of the order.
     strides = [
         (one.stride, other.stride)
@@ -220,7 +220,7 @@ def _moves(path: str, layer: Layer, features: Indices) -> dict[str, _Move]:
     for name, quant in _parameters(layer.attr):
         if name.startswith("dst") or not _varies_by_feature(quant.mask):
             continue
-        group = quant._group_sizes(len(weights))[_FEATURES]
+        group = group_sizes(quant, len(weights))[_FEATURES]
         if group >= len(inputs):
             continue
         require(name != "src_zero_points", f"{path} has per-channel src zero points")
@@ -234,7 +234,7 @@ def _moves(path: str, layer: Layer, features: Indices) -> dict[str, _Move]:
             np.array_equal(moved.repeat(group)[: len(inputs)], old_groups),
             f"the order would split the groups of {group} features in {name} of {path}",
         )
-        moves[name] = _Move(quant._desc(name, weights).dims, moved)
+        moves[name] = _Move(parameter_desc(quant, name, weights).dims, moved)
     return moves
 
 

@@ -7,7 +7,7 @@ import attrs
 from ..._codegen.view import View
 from ..._core.errors import Unimplemented
 from ..._core.frozen_map import FrozenMap
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of, with_axes
 from ..._runtime.engine import Engine
 from ...attrs.attr import Attr
 from ...gpu.generic.reduction.column_sums import COLUMN_SUMS, ColumnSumsProblem
@@ -61,7 +61,7 @@ class FullyConnectedBackwardDataDesc(_BackwardDesc):
 
     def _argument_desc(self, argument: str, resolved: MemoryDesc) -> MemoryDesc:
         if argument == "weights":
-            resolved = resolved._with_axes(resolved._axes[-2:])
+            resolved = with_axes(resolved, layout_of(resolved).axes[-2:])
         return super()._argument_desc(argument, resolved)
 
 

@@ -12,7 +12,7 @@ from ..._codegen.view import View
 from ..._core.axes import UNIT, Axis, LayoutError, merge, split
 from ..._core.errors import Unimplemented
 from ..._core.extents import RUNTIME, Dims, is_multiple, product
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of, with_axes
 from ..._core.tags import Block, block_size
 
 
@@ -72,7 +72,7 @@ def joined(view: View, order: Dims) -> View:
             ) from None
     return attrs.evolve(
         view,
-        desc=view.desc._with_axes((*view.axes[:first], along, *view.axes[end:])),
+        desc=with_axes(view.desc, (*view.axes[:first], along, *view.axes[end:])),
         extents=(*view.extents[:first], extent, *view.extents[end:]),
         groups=(*view.groups[:first], group, *view.groups[end:]),
     )
@@ -105,13 +105,15 @@ def _merged(parts: Sequence[Axis], keeps_padding: bool) -> Axis:
 def parted(desc: MemoryDesc, dims: Dims, order: Dims) -> MemoryDesc:
     """Undoes `joined` for a tensor with `dims`. Raises LayoutError if a block spans two axes."""
     first = min(order)
-    rest, axes = desc._axes[first], {}
+    rest, axes = layout_of(desc).axes[first], {}
     for position in reversed(range(1, len(order))):
         outer_extent = product(dims[axis] for axis in order[:position])
         rest, axes[order[position]] = _split(rest, outer_extent, dims[order[position]])
     axes[order[0]] = rest
     middle = (axes[axis] for axis in sorted(order))
-    return desc._with_axes((*desc._axes[:first], *middle, *desc._axes[first + 1 :]))
+    return with_axes(
+        desc, (*layout_of(desc).axes[:first], *middle, *layout_of(desc).axes[first + 1 :])
+    )
 
 
 def _split(axis: Axis, outer_extent: int, inner_extent: int) -> tuple[Axis, Axis]:
@@ -128,7 +130,9 @@ def swapped(desc: MemoryDesc) -> MemoryDesc:
     """The last two axes, exchanged."""
     if desc.is_any:
         return MemoryDesc((*desc.dims[:-2], desc.dims[-1], desc.dims[-2]), desc.dtype, "any")
-    return desc._with_axes((*desc._axes[:-2], desc._axes[-1], desc._axes[-2]))
+    return with_axes(
+        desc, (*layout_of(desc).axes[:-2], layout_of(desc).axes[-1], layout_of(desc).axes[-2])
+    )
 
 
 def transposed(view: View) -> View:
@@ -141,7 +145,7 @@ def broadcast(view: View, leading: Dims) -> View:
     """`view` with more axes in front, along which it repeats."""
     return attrs.evolve(
         view,
-        desc=view.desc._with_axes((*[UNIT] * len(leading), *view.axes)),
+        desc=with_axes(view.desc, (*[UNIT] * len(leading), *view.axes)),
         extents=(*leading, *view.extents),
         groups=(*[1] * len(leading), *view.groups),
     )

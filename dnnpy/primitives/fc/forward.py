@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import attrs
 
 from ..._codegen.view import View
-from ..._core.memory_desc import MemoryDesc
+from ..._core.memory_desc import MemoryDesc, layout_of, with_axes
 from ..._runtime.engine import Engine
 from ...attrs.attr import Attr
 from ..base.descriptor import Work
@@ -62,7 +62,7 @@ class FullyConnectedDesc(LayerDesc):
 
     def _argument_desc(self, argument: str, resolved: MemoryDesc) -> MemoryDesc:
         if argument == "bias":
-            return resolved._with_axes(resolved._axes[-1:])
+            return with_axes(resolved, layout_of(resolved).axes[-1:])
         if argument.startswith("weights"):
-            resolved = swapped(resolved._with_axes(resolved._axes[-2:]))
+            resolved = swapped(with_axes(resolved, layout_of(resolved).axes[-2:]))
         return super()._argument_desc(argument, resolved)

@@ -13,7 +13,7 @@ from ...._codegen.view import View
 from ...._core.axes import LayoutError, merge_plain
 from ...._core.device_facts import DeviceFacts
 from ...._core.frozen_map import FrozenMap
-from ...._core.memory_desc import MemoryDesc
+from ...._core.memory_desc import MemoryDesc, with_axes
 from ..reorder.transpose import transpose_launch, transposed_axes
 
 
@@ -63,7 +63,7 @@ def _alone(problem: ConcatProblem, name: str) -> ConcatProblem:
     views = {n: v for n, v in problem.views.items() if n in (name, f"{name}_scales")}
     axes = list(problem.dst.axes)
     axes[problem.axis] = axes[problem.axis]._replace(padded=axes[problem.axis].extent)
-    views["dst"] = _redescribed(problem.dst, problem.dst.desc._with_axes(axes))
+    views["dst"] = _redescribed(problem.dst, with_axes(problem.dst.desc, axes))
     return attrs.evolve(problem.with_views(views), starts=FrozenMap({name: problem.starts[name]}))
 
 
@@ -80,7 +80,7 @@ def _as_reorder(part: ConcatProblem) -> tuple[ReorderProblem, int]:
                     own[outer : outer + 2] = [one]
                 axis -= outer < axis
     views = {
-        role: _redescribed(view, view.desc._with_axes(own))
+        role: _redescribed(view, with_axes(view.desc, own))
         for (role, view), own in zip(pair.items(), axes, strict=True)
     }
     if scale := part.views.get(f"{name}_scales"):

@@ -10,6 +10,7 @@ from ...._codegen.kernel import Kernel, Launch
 from ...._codegen.view import View
 from ...._core.axes import Axis
 from ...._core.device_facts import DeviceFacts
+from ...._core.memory_desc import with_axes
 
 
 class ConcatRef(Kernel[ConcatProblem]):
@@ -60,7 +61,7 @@ def _launch(
         return [along_axis if a == axis else f"i{a}" for a in axes]
 
     # Only the blocks are the same in all pieces: any axis may vary in one of them.
-    blocking = View.of("", sample.desc._with_axes([Axis(2, 2, 1, a.blocks) for a in sample.axes]))
+    blocking = View.of("", with_axes(sample.desc, [Axis(2, 2, 1, a.blocks) for a in sample.axes]))
     source.define(
         SRC_OFFSET=offset_expression(
             blocking, indices("index"), [f"piece.stride{a}" for a in axes]

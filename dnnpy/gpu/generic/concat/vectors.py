@@ -18,7 +18,7 @@ from ...._codegen.kernel import Kernel, Launch, require
 from ...._codegen.view import View
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import ceil_div, round_up
-from ...._core.memory_desc import VECTOR_BITS
+from ...._core.memory_desc import VECTOR_BITS, layout_of
 
 _WORD_BITS = 32
 _GROUP = 256
@@ -40,7 +40,7 @@ class ConcatLines(Kernel[ConcatProblem]):
     def drawback(self, problem: ConcatProblem, facts: DeviceFacts) -> str | None:
         if facts.kind == "cpu":
             return "a CPU needs no alignment, and longer loops"
-        if problem.dst.desc._is_padded and not self.writes_padding:
+        if layout_of(problem.dst.desc).is_padded and not self.writes_padding:
             return "dst's padding takes another launch"
         return None
 

@@ -12,7 +12,7 @@ from ...._codegen.view import View
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, ceil_div, round_up
-from ...._core.memory_desc import MemoryDesc
+from ...._core.memory_desc import MemoryDesc, with_axes
 
 RUN = 8
 """Elements that one access reads."""
@@ -95,7 +95,7 @@ def oriented(problem: GemmProblem, name: str, along_k: bool) -> View:
         return view
     return attrs.evolve(
         view,
-        desc=view.desc._with_axes((*view.axes[:-2], view.axes[-1], view.axes[-2])),
+        desc=with_axes(view.desc, (*view.axes[:-2], view.axes[-1], view.axes[-2])),
         extents=(*view.extents[:-2], view.extents[-1], view.extents[-2]),
         groups=(*view.groups[:-2], view.groups[-1], view.groups[-2]),
     )

@@ -7,6 +7,7 @@ from ...._codegen.problem import MAX_INDEX, ReorderProblem
 from ...._codegen.source import Source
 from ...._core.axes import Axis
 from ...._core.device_facts import DeviceFacts
+from ...._core.memory_desc import layout_of
 from ...._core.tags import block_size
 
 _FILE = "gpu/generic/reorder/elements.cl"
@@ -35,13 +36,13 @@ class ReorderGather(Kernel[ReorderProblem]):
 
     def check(self, problem: ReorderProblem, facts: DeviceFacts) -> None:
         dst = problem.dst
-        require(dst.desc._is_dense, f"dst has gaps or RUNTIME values: {dst.desc}")
+        require(layout_of(dst.desc).is_dense, f"dst has gaps or RUNTIME values: {dst.desc}")
         if dst.dtype.bits == 4:
-            whole_bytes = dst.aligned and dst.desc._span % 2 == 0
+            whole_bytes = dst.aligned and layout_of(dst.desc).span % 2 == 0
             require(whole_bytes, "the 4-bit dst may start or end inside a byte")
 
     def launches(self, problem: ReorderProblem, facts: DeviceFacts) -> list[Launch]:
-        axes, places = problem.dst.axes, problem.dst.desc._span
+        axes, places = problem.dst.axes, layout_of(problem.dst.desc).span
         indices = [_index_at_place(axis) for axis in axes]
         outside = [f"{i} >= {a.extent}" for i, a in zip(indices, axes, strict=True) if a.blocks]
         batch_extents = problem.dst.extents[:-2]

@@ -12,7 +12,7 @@ from ...._codegen.source import Source
 from ...._codegen.view import View
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import Dims, ceil_div
-from ...._core.memory_desc import VECTOR_BITS
+from ...._core.memory_desc import VECTOR_BITS, layout_of, with_axes
 
 _ACCESS_TYPES = {8: "uchar", 16: "ushort", 32: "uint", 64: "uint2", 128: "uint4"}
 _TILE_BYTES = 16384
@@ -42,7 +42,7 @@ class ReorderTranspose(Kernel[ReorderProblem]):
 def innermost_axis(view: View) -> int:
     """The axis whose neighbours lie side by side, in a tensor that has at most one block."""
     name, desc = view.argument, view.desc
-    require(not desc._is_runtime, f"{name} has RUNTIME values")
+    require(not layout_of(desc).is_runtime, f"{name} has RUNTIME values")
     require(view.dtype.bits >= 8, f"{name} is {view.dtype}, whose elements share bytes")
     require(sum(len(a.blocks) for a in view.axes) <= 1, f"{name} has several blocks: {desc.tag}")
     found = [i for i, axis in enumerate(view.axes) if axis.digits and axis.digits[-1].stride == 1]
@@ -159,7 +159,7 @@ def _define_local_tile(
 
 def _with_padding(view: View) -> View:
     """The view of the padding too: along an extent of 1, it alone makes the offset vary."""
-    desc = view.desc._with_axes([axis._replace(extent=axis.padded) for axis in view.axes])
+    desc = with_axes(view.desc, [axis._replace(extent=axis.padded) for axis in view.axes])
     return attrs.evolve(view, desc=desc, extents=desc.dims)
 
 

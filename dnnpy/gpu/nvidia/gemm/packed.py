@@ -9,7 +9,7 @@ from ...._codegen.view import View
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, round_up
-from ...._core.memory_desc import MemoryDesc
+from ...._core.memory_desc import MemoryDesc, layout_of
 from ...._core.tags import AXIS_LETTERS
 
 HALF_TYPES = (DType.f16, DType.bf16)
@@ -59,12 +59,12 @@ def k_innermost(dims: tuple[int, ...], dtype: DType, k_axis: int) -> MemoryDesc:
 
 def is_packed(problem: GemmProblem) -> bool:
     weights = problem.weights
-    if not wants_packing(problem) or weights.desc._is_runtime or not weights.aligned:
+    if not wants_packing(problem) or layout_of(weights.desc).is_runtime or not weights.aligned:
         return False
     wanted = _tagged(weights, _WEIGHT_BLOCKS[weights.dtype.bits])
     return all(
         mine.digits == theirs.digits
-        for mine, theirs in zip(weights.axes[-2:], wanted._axes[-2:], strict=True)
+        for mine, theirs in zip(weights.axes[-2:], layout_of(wanted).axes[-2:], strict=True)
     ) and all(digit.stride % UNIT**2 == 0 for axis in weights.axes[:-2] for digit in axis.digits)
 
 
