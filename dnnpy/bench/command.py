@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if script["--mode"] != "l":
             return _run(script, cases, total, left_out)
         for case in cases:
-            print(" ".join(case.words()) if case.choices else f"# {case.driver} {case.problem}")
+            print(f"# {case.problem} ({case.skip})" if case.skip else " ".join(case.words()))
         return 0
     except Error as error:
         print(f"dnnpy bench: {error}", file=sys.stderr)
@@ -92,7 +92,8 @@ def _run(script: Script, cases: Iterable[Case], total: int, left_out: int) -> in
                 continue
             if outcome.status == "skipped":
                 skips[outcome.detail] += 1
-            print(*filter(None, (head, outcome.timing, shlex.join(case.words()))), flush=True)
+            name = case.problem if case.skip else shlex.join(case.words())
+            print(*filter(None, (head, outcome.timing, name)), flush=True)
     except KeyboardInterrupt:
         status = 130
         print(f"interrupted; to go on, add --start={script['--start'] + counts.total()}")

@@ -8,7 +8,7 @@ import attrs
 from . import algorithms
 from .attributes import check_eltwise, make_tensor, masked, with_attributes
 from .formats import FORMATS
-from .problem import Dims, Problem, Tensor, out_of_scope, require
+from .problem import Dims, Problem, Skip, Tensor, out_of_scope, require
 from .script import Case
 
 T = TypeVar("T")
@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 def problem_of(case: Case) -> Problem:
     """Raises Skip for a case that is invalid or out of scope."""
-    if case.driver not in _DRIVERS:
-        raise out_of_scope(f"the primitive {case.driver.removeprefix('other:')}")
+    if case.skip:
+        raise Skip(case.skip)
     problem = with_attributes(_DRIVERS[case.driver](case), case)
     for name, tensor in problem.tensors.items():
         if tensor.dtype == "e8m0" and not name.endswith("_scales"):

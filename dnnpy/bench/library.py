@@ -5,7 +5,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-import pyopencl as cl
 
 import dnnpy as dnn
 
@@ -107,6 +106,7 @@ class Arguments:
                 tensor = attrs.evolve(tensor, tag=None, strides=desc.strides)
             self._descs[name], self._tensors[name] = desc, tensor
         self.values: dict[str, Any] = {}
+        self._bytes: dict[str, dnn.Memory] = {}  # all that lies under each memory
         if problem.stochastic:
             self.values["rounding_seed"] = problem.stochastic[problem.result]
         if dropout := problem.dropout:
@@ -115,7 +115,8 @@ class Arguments:
                 self.values["dropout_offset"] = dropout.offset
         if "scratchpad" in descriptor.args:
             desc = descriptor.args["scratchpad"]
-            self.values["scratchpad"] = self._upload(desc, np.full(desc.nbytes + 1, 0xFF, np.uint8))
+            poison = np.full(desc.nbytes + 1, 0xFF, np.uint8)
+            self.values["scratchpad"] = self._upload("scratchpad", desc, poison)
 
     @property
     def nbytes(self) -> int:
@@ -134,10 +135,10 @@ class Arguments:
             tensor, desc = self._tensors[name], self._descs[name]
             if layouts.is_known(tensor):
                 raw = layouts.pack(tensor, data.get(name), desc.nbytes + _GUARD_BYTES)
-                return self._upload(desc, raw)
+                return self._upload(name, desc, raw)
             if name in data:
                 return dnn.Memory.from_numpy(self._stream.engine, data[name], desc)
-            return self._upload(desc, layouts.pack(tensor, None, desc.nbytes + _GUARD_BYTES))
+            return self._upload(name, desc, layouts.pack(tensor, None, desc.nbytes + _GUARD_BYTES))
 
         self._place(memory)
         for kind in ("scales", "zero_points"):
@@ -154,7 +155,7 @@ class Arguments:
             raw = layouts.pack(
                 Tensor(values.shape, dtype, "a"), values, 8186 * FORMATS[dtype].bits // 8
             )
-            return self._upload(desc, np.resize(raw, desc.nbytes + _GUARD_BYTES))
+            return self._upload(name, desc, np.resize(raw, desc.nbytes + _GUARD_BYTES))
 
         self._place(memory)
 
@@ -166,20 +167,18 @@ class Arguments:
             if not layouts.is_known(tensor):
                 got[name] = memory.numpy()
                 continue
-            raw = np.empty(memory.buffer.size, np.uint8)
-            cl.enqueue_copy(self._stream.queue, raw, memory.buffer)
-            got[name], fault = layouts.unpack(tensor, raw)
+            got[name], fault = layouts.unpack(tensor, self._bytes[name].numpy())
             if fault:
                 raise Wrong(f"{name}: {fault}")
         return got
 
     def _place(self, memory: Callable[[str], dnn.Memory]) -> None:
         self.values.update({name: memory(name) for name in self._tensors})
-        if self._problem.in_place:
-            self.values[self._problem.result] = self.values[self._problem.in_place]
+        if source := self._problem.in_place:
+            self.values[self._problem.result] = self.values[source]
+            if source in self._bytes:
+                self._bytes[self._problem.result] = self._bytes[source]
 
-    def _upload(self, desc: dnn.MemoryDesc, raw: Array) -> dnn.Memory:
-        engine = self._stream.engine
-        buffer = cl.Buffer(engine.context, cl.mem_flags.READ_WRITE, raw.size)
-        cl.enqueue_copy(self._stream.queue, buffer, raw)
-        return dnn.Memory.from_buffer(engine, desc, buffer)
+    def _upload(self, name: str, desc: dnn.MemoryDesc, raw: Array) -> dnn.Memory:
+        self._bytes[name] = dnn.Memory.from_numpy(self._stream.engine, raw)
+        return self._bytes[name].view(desc)

@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import syntax
+from . import old_logs, syntax
 
 OTHER_PRIMITIVE = "<other primitive> "
-_PREFIX = r"\b(?:dnnpy|onednn|dnnl)_verbose,"
-_EVENT = re.compile(
-    rf"{_PREFIX}(?:v\d+,)?(?:[\d.e+]+,)?(?:primitive,)?"
-    r"(?:exec(?::external)?|create(?::\w*cache_\w+)?),(.*)",
-    re.IGNORECASE,
-)
+_PREFIX = r"(?:dnnpy|onednn|mkldnn|dnnl)_verbose,"
+_MARK = re.compile("_verbose,", re.IGNORECASE)
+_HEAD = re.compile(rf"{_PREFIX}(?:v\d+,)?(?:[\d.e+]+,)?(?:primitive,)?", re.IGNORECASE)
+_EVENT = re.compile(r"(exec(?::external)?|create(?::\w*cache_\w+)?),", re.IGNORECASE)
+_DRIVERS = ("matmul", "ip", "reorder", "concat", "binary", "eltwise")
 _DIRECTIONS = {
     "forward_training": "FWD_D",
     "forward_inference": "FWD_I",
@@ -34,45 +33,84 @@ class _Desc(NamedTuple):
 
 
 def is_log(text: str) -> bool:
-    return any(
-        not line.lstrip().startswith("#") and re.search(_PREFIX, line, re.IGNORECASE)
-        for line in text.split("\n")
-    )
+    # The first search is only the faster one.
+    uncommented = rf"^[^\S\n]*(?![#\s]).*?{_PREFIX}"
+    return bool(_MARK.search(text) and re.search(uncommented, text, re.IGNORECASE | re.MULTILINE))
 
 
-def case_words(line: str) -> tuple[str, ...]:
-    """Nothing for a line that records no creation or execution by the caller."""
-    event = _EVENT.search(line.strip())
-    if not event:
-        return ()
-    parts = event[1].split(",")
-    if len(parts) < 9:
-        raise ValueError(f"a verbose line needs 9 fields from the engine on, not {len(parts)}")
-    _, kind, _, direction, desc_texts, attributes, auxiliary, shape = map(str.strip, parts[:8])
+def events(text: str) -> Iterator[tuple[int, str]]:
+    """Each creation or execution by the caller, or stump of one: where it starts, and its fields.
+
+    Its time becomes 0, so that repeats are equal. A new prefix ends it, as a line's end does.
+    """
+    following = _HEAD.search(text)
+    while head := following:
+        following = _HEAD.search(text, head.end())
+        rest = text[head.end() : following.start() if following else None].partition("\n")[0]
+        if _EVENT.match(rest) or "," not in rest:
+            fields, comma, last = rest.strip(" \t\0").rpartition(",")
+            is_time = comma and last and not last.strip("0123456789.e+-")
+            yield head.start(), fields + comma + ("0" if is_time else last)
+
+
+def case_words(event: str) -> tuple[str, ...]:
+    """Raises ValueError for an event that cannot be replayed."""
+    operation, kind, direction, desc_texts, attributes, auxiliary, shape = _fields(event)
     driver = "ip" if kind == "inner_product" else kind
     if kind == "gemm" and " wei:" in desc_texts:  # a BLAS call of dnnpy's
         driver = "matmul"
-    if driver not in ("matmul", "ip", "reorder", "concat", "binary", "eltwise"):
+    if driver not in _DRIVERS:
         return (f"{OTHER_PRIMITIVE}{kind} {shape}",)
-    descs = [desc for desc in map(_desc, desc_texts.split()) if desc.dtype != "undef"]
+    if "*" in shape:
+        if operation.lower().startswith("create"):  # The executions name the real shapes.
+            return ()
+        raise ValueError("the log does not give its runtime dims")
     extras = dict(item.partition(":")[::2] for item in auxiliary.split())
+    if driver == "concat" and "axis" not in extras:
+        raise ValueError("the log does not give the axis of this concat")
+    shape = old_logs.shape(driver, shape.split(" ")[0])
+    upgraded = old_logs.descs(desc_texts)
+    descs = [desc for desc in map(_desc, upgraded.split()) if desc.dtype != "undef"]
     options = _layout_options(driver, descs, extras)
+    if upgraded.split() != desc_texts.split() or ";" in attributes or "oscale" in attributes:
+        attributes = old_logs.attributes(driver, attributes)
+        if driver == "eltwise":
+            names = ("alg", "alpha", "beta")
+            options.update(zip(names, old_logs.eltwise(*(options[n] for n in names)), strict=True))
     if driver in ("ip", "eltwise"):
         options["dir"] = _DIRECTIONS.get(direction, direction)
-    rank = next((desc.rank for desc in descs if desc.role == "dst"), 0)
-    if driver == "ip" and rank > 2:  # [batch, sequence, IC], whose rows the log gives as one mb
+    ranks = {desc.role: desc.rank for desc in descs}
+    if driver == "ip" and ranks["dst"] > 2:  # [batch, sequence, IC], whose rows are one mb
         options.update(stag="ab", dtag="ab")
-        attributes = _with_joined_rows(attributes, rank)
+        attributes = _with_joined_rows(attributes, ranks["dst"])
+    if driver == "ip" and ranks["wei"] > 2 and "iw" not in shape:  # Early ic held all features.
+        options.update(stag="ab", wtag="ba" if options["wtag"] in ("hwio", "cdba") else "ab")
+    if options.get("bia_mask") == "":  # Early logs have none; a bias usually varies along N.
+        options["bia_mask"] = str(1 << shape.partition(":")[0].count("x"))
     words = [f"--{name}={value}" for name, value in options.items()]
-    words += map(_attribute, attributes.split())
-    # Creation with runtime dims names no real shape; the executions that follow do.
-    return () if "*" in shape else (f"--{driver}", *words, shape.split(" ")[0])
+    return (f"--{driver}", *words, *map(_attribute, attributes.split()), shape)
+
+
+def _fields(event: str) -> list[str]:
+    """Operation, primitive, direction, descriptors, attributes, auxiliary and shape.
+
+    Early versions print no engine, no attributes, or no implementation either.
+    """
+    operation, *rest = (field.strip() for field in event.split(","))
+    if rest and re.fullmatch(r"(?:[cg]pu(?::\d+)?2?)+|accelerator|other", rest[0], re.IGNORECASE):
+        del rest[0]
+    if len(rest) > 1 and (rest[1] == "undef" or rest[1] in _DIRECTIONS):
+        rest.insert(1, "")
+    if len(rest) == 7 and rest[6] == "0" and re.match(r"[a-z]*\d", rest[5]):
+        rest.insert(4, "")
+    # A shape that no time follows may have lost digits.
+    if len(rest) < 8:
+        raise ValueError("the line is cut short")
+    return [operation, rest[0], *rest[2:7]]
 
 
 def _desc(text: str) -> _Desc:
     parts = text.split(":")
-    if joined := re.fullmatch(r"(\w+?)_([a-z]+\d+(?:_e\dm\d)?|undef|e8m0)", parts[0]):
-        parts[:1] = joined.groups()  # before version 3.6: src_f32::blocked:ab::f0
     if len(parts) < 6:
         raise ValueError(f"{text!r} is not name:type:properties:kind:tag:strides:flags")
     name, dtype, properties, kind, tag, *rest = parts
@@ -180,4 +218,4 @@ def _post_ops(text: str) -> Iterator[str]:
             _, dtype, mask, *rest = syntax.fields(entry, 7)
             tag = rest.pop(0) if rest[0][:1].isalpha() else ""
             entry = f"select:{dtype}.{mask}.{tag}:{next(filter(str.isdigit, rest), '')}"
-        yield entry
+        yield entry.replace("sum:*", "sum:0.5")  # a scale that came with the call

@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -18,6 +18,14 @@ from .problem import Dims
 from .words import Word
 
 MAX_CASES = 10_000_000
+_NAME = re.compile("_?[nN]")
+_ONE_SHAPE = syntax.several(syntax.dims, 1)
+_SHAPE_READERS: dict[str, Callable[[str], tuple[Dims, ...]]] = {
+    "matmul": syntax.several(syntax.dims, 2, 3),
+    "binary": syntax.several(syntax.dims, 2, 3),
+    "concat": syntax.several(syntax.dims),
+    "ip": syntax.fc_shape,
+}
 
 
 class Choice(NamedTuple):
@@ -34,12 +42,15 @@ class Case:
     choices: dict[str, Choice]
     shapes: tuple[Dims, ...]
     problem: str  # as written, with its name
+    skip: str = ""  # for a line of a log that has no driver or cannot be replayed, the reason
 
     def __getitem__(self, option: str) -> Any:
         return self.choices[option].value
 
     def words(self) -> list[str]:
         """The arguments that name this case alone."""
+        if self.skip:
+            return [self.problem]
         given = [f"{name}={c.text}" for name, c in self.choices.items() if c.text]
         return [
             f"--{self.driver}",
@@ -48,25 +59,26 @@ class Case:
         ]
 
 
-@attrs.frozen
-class _Product:
+class _Product(NamedTuple):
     """One problem under every combination of the alternatives, counted without being listed."""
 
     driver: str
-    state: State
-    shapes: tuple[Dims, ...]
+    state: State  # shared with other products, so never changed
+    size: int
     problem: str
-
-    @property
-    def count(self) -> int:
-        return math.prod(map(len, self.state.values()))
+    skip: str = ""
 
     def case(self, index: int) -> Case:
         picked = {}
         for name, choices in reversed(self.state.items()):
             index, position = divmod(index, len(choices))
             picked[name] = choices[position]
-        return Case(self.driver, dict(reversed(picked.items())), self.shapes, self.problem)
+        choices_by_name = dict(reversed(picked.items()))
+        return Case(self.driver, choices_by_name, self.shapes, self.problem, self.skip)
+
+    @property
+    def shapes(self) -> tuple[Dims, ...]:
+        return () if self.skip else _shapes(self.driver, self.problem)
 
     def operations(self) -> int:
         """Multiply-adds for a product, and elements otherwise."""
@@ -92,9 +104,9 @@ class Script:
 
     def select(self) -> tuple[Iterator[Case], int, int]:
         """The cases from --start on, the number of all, and the number that --max-ops left out."""
-        limit = self["--max-ops"] or math.inf
-        products = [product for product in self._products if product.operations() <= limit]
-        starts = [0, *itertools.accumulate(product.count for product in products)]
+        limit = self["--max-ops"]
+        products = [p for p in self._products if not limit or p.operations() <= limit]
+        starts = [0, *itertools.accumulate(product.size for product in products)]
         indices: Sequence[int] = range(starts[-1])
         if self["--sample"] and self["--sample"] < len(indices):
             indices = sorted(random.Random(self["--seed"]).sample(indices, self["--sample"]))
@@ -103,7 +115,7 @@ class Script:
             position = bisect.bisect_right(starts, index) - 1
             return products[position].case(index - starts[position])
 
-        left_out = sum(product.count for product in self._products) - starts[-1]
+        left_out = sum(product.size for product in self._products) - starts[-1]
         return map(case, indices[self["--start"] :]), len(indices), left_out
 
 
@@ -114,6 +126,22 @@ def _choices(option: Option, text: str) -> tuple[Choice, ...]:
         Choice("" if item == option.default else item, option.read(item or option.default))
         for item in items
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _shapes(driver: str, problem: str) -> tuple[Dims, ...]:
+    shape = _NAME.split(problem, maxsplit=1)[0]
+    read = _SHAPE_READERS.get(driver, _ONE_SHAPE)
+    try:
+        return tuple(read(shape or problem))
+    except ValueError as error:
+        example = options.EXAMPLES[driver]
+        raise ValueError(f"not a --{driver} problem such as {example}: {error}") from None
+
+
+@functools.cache
+def _defaults(driver: str) -> State:
+    return {name: _choices(option, "") for name, option in options.DRIVERS[driver].items()}
 
 
 def _spelled(name: str, among: Any) -> str | None:
@@ -131,23 +159,44 @@ class _Reader:
         self.unused: list[str] = []  # the command line's options since the last problem
         self._typed: set[str] = set()  # the settings given on the command line
         self._filters: State = {}  # those of the command line, which outlive a file's --reset
+        self._replayed: set[tuple[str, ...]] = set()
         self._reset("matmul")
-        self._before_log = self._driver, self._state
 
     def _reset(self, driver: str) -> None:
         self._driver = driver
-        defaults = {name: _choices(option, "") for name, option in options.DRIVERS[driver].items()}
-        self._state: State = defaults | self._filters
+        self._state: State = _defaults(driver) | self._filters
+        self._uniform: list[tuple[State, int]] = []  # worked out at the next problem
 
     def take(self, word: Word) -> None:
-        text, typed = word.text, word.where == words.COMMAND_LINE
-        if text == words.ENTER_LOG:
-            self._before_log = self._driver, self._state
-        elif text == words.LEAVE_LOG:
-            self._driver, self._state = self._before_log
-        elif text.startswith(logs.OTHER_PRIMITIVE):
-            kind, _, shape = text.removeprefix(logs.OTHER_PRIMITIVE).partition(" ")
-            self._add(_Product(f"other:{kind}", {}, (), shape))
+        if word.is_event:
+            self._replay(word)
+        else:
+            self._word(word.text, typed=not word.path)
+        if self._cases > MAX_CASES or len(self.products) > words.MAX_WORDS:
+            raise ValueError(
+                f"this brings the run to {self._cases:,} cases; the limit is {MAX_CASES:,} cases "
+                f"of {words.MAX_WORDS:,} problems"
+            )
+
+    def _replay(self, event: Word) -> None:
+        """Options pass over a log, and a line that makes no case is a skip."""
+        before = self._driver, self._state, self._uniform
+        try:
+            case = logs.case_words(event.text)
+            if case not in self._replayed:
+                for text in case:
+                    self._word(text, typed=False)
+                self._replayed.add(case)
+        except ValueError as error:
+            shown = f"{event.where}: {str(error)[:200]}"
+            self._add(_Product("", {}, 1, shown, "a line of the log cannot be replayed"))
+        self._driver, self._state, self._uniform = before
+
+    def _word(self, text: str, typed: bool) -> None:
+        if text.startswith(logs.OTHER_PRIMITIVE):
+            problem = text.removeprefix(logs.OTHER_PRIMITIVE)
+            reason = f"out of scope: the primitive {problem.partition(' ')[0]}"
+            self._add(_Product("", {}, 1, problem, reason))
         elif text.lower() == "--reset":
             self._filters = {} if typed else self._filters
             self._reset(self._driver)
@@ -169,6 +218,7 @@ class _Reader:
             raise ValueError(f"write the value after an equals sign, as {name}=VALUE")
         if name in own:
             self._state[name] = _choices(own[name], value)
+            self._uniform = []
             self.unused += [name] * typed
             if typed and name in options.FILTERS:
                 self._filters[name] = self._state[name]
@@ -192,19 +242,15 @@ class _Reader:
         return "no such option" + ("" if has_value else f"; the drivers are {', '.join(drivers)}")
 
     def _problem(self, text: str) -> None:
-        shape = re.split("_?[nN]", text, maxsplit=1)[0]
-        counts = {"matmul": (2, 3), "binary": (2, 3), "concat": ()}.get(self._driver, (1,))
-        read = syntax.fc_shape if self._driver == "ip" else syntax.several(syntax.dims, *counts)
-        try:
-            shapes = tuple(read(shape or text))
-        except ValueError as error:
-            example = options.EXAMPLES[self._driver]
-            raise ValueError(f"not a --{self._driver} problem such as {example}: {error}") from None
+        _shapes(self._driver, text)
         self.problems += 1
         self.unused.clear()
         if self._state["--match"][0].value.search(text):
-            for state in self._uniform_states():
-                self._add(_Product(self._driver, state, shapes, text))
+            if not self._uniform:
+                states = self._uniform_states()
+                self._uniform = [(s, math.prod(map(len, s.values()))) for s in states]
+            for state, size in self._uniform:
+                self._add(_Product(self._driver, state, size, text))
 
     def _uniform_states(self) -> Iterator[State]:
         """The state, parted where one option's value bears on the size or on another's use."""
@@ -220,12 +266,7 @@ class _Reader:
             yield dict(state)
 
     def _add(self, product: _Product) -> None:
-        self._cases += product.count
-        if self._cases > MAX_CASES or len(self.products) >= words.MAX_WORDS:
-            raise ValueError(
-                f"this brings the run to {self._cases:,} cases; the limit is {MAX_CASES:,} cases "
-                f"of {words.MAX_WORDS:,} problems"
-            )
+        self._cases += product.size
         self.products.append(product)
 
 
@@ -238,8 +279,8 @@ def parse(argv: Sequence[str]) -> Script:
         except ValueError as error:
             raise word.error(str(error)) from None
     if not reader.products and not reader.problems:
-        raise Word(" ".join(argv), words.COMMAND_LINE).error("no problem is given; see --help")
+        raise Word(" ".join(argv)).error("no problem is given; see --help")
     if reader.settings["--jobs"].value > 1 and reader.settings["--mode"].value in TIMING_MODES:
-        raise Word("--jobs", words.COMMAND_LINE).error("timings need the device to themselves")
+        raise Word("--jobs").error("timings need the device to themselves")
     unused = [f"{name} has no effect: put it before the problems" for name in reader.unused]
     return Script(reader.settings, reader.notes + unused, reader.products)

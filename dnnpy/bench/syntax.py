@@ -17,6 +17,7 @@ _PER_DIM = ("per_dim_0", "per_dim_1", "per_dim_2", "per_dim_3", "per_dim_01")
 _POLICIES = ("common", "per_oc", "per_ocic", "per_tensor", *_PER_DIM)
 _DYNAMIC = {"mx": "dynamic_mx", "dynamic_mx": "dynamic_mx", "dynamic_fp": "dynamic_fp"}
 _ARGS = {"wei": "weights", "src0": "src", "src1": "src_1", "diff_wei": "diff_weights"}
+_DIMS = re.compile(r"[0-9]{1,18}(?:[xX][0-9]{1,18}){0,11}")
 _NUMBER = re.compile(r"([-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?)f?\*?", re.IGNORECASE)
 
 
@@ -78,7 +79,7 @@ def boolean(text: str) -> bool:
 
 
 def dims(text: str) -> Dims:
-    if not re.fullmatch(r"[0-9]{1,18}(x[0-9]{1,18}){0,11}", text, re.IGNORECASE):
+    if not _DIMS.fullmatch(text):
         raise ValueError(f"{text!r} is not 1 to 12 integers joined by x, as in 2x16x8")
     return tuple(map(int, text.lower().split("x")))
 

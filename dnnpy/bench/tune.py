@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
     for words, case in cases.items():
         try:
             if case.driver not in ("matmul", "ip"):
-                raise Skip("only matmul and ip have tiles")
+                raise Skip(case.skip or "only matmul and ip have tiles")
             descriptor = library.describe(
                 engine, problem_of(case), next(iter(case["--impl"]), None)
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -283,6 +284,50 @@ def test_includes_that_multiply_meet_a_limit(monkeypatch, limit, message):
     write("f12", "")
     with pytest.raises(dnn.InvalidArguments, match=f"{message}.* the limit"):
         cases("--batch=f0")
+
+
+DESCS = "src:f32::blocked:ab::f0 dst:f32::blocked:ab::f0"
+OVERSIZED = {
+    "one line": lambda n: "2x3:3x4 " * n,
+    "many lines": lambda n: "".join(f"{i}x3:3x4\n" for i in range(n)),
+    "one glued word": lambda n: "2\\\n" * n,
+    "alternatives": lambda n: "--dt=" + "f16," * n,
+    "a log": lambda n: "".join(
+        f"dnnl_verbose,exec,cpu,reorder,,undef,{DESCS},,,{i}x2,1\n" for i in range(n // 10)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", OVERSIZED)
+def test_input_past_the_word_limit_is_refused_unparsed_and_in_little_memory(monkeypatch, form):
+    monkeypatch.setattr(words, "MAX_WORDS", 50_000)
+    monkeypatch.setattr(script._Reader, "take", lambda *_: pytest.fail("a word was parsed"))
+    write("test", text := OVERSIZED[form](51_000))
+    tracemalloc.start()
+    try:
+        with pytest.raises(dnn.InvalidArguments, match="over 50,000 words"):
+            cases("--batch=test")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * len(text) + 2**19
+
+
+def test_a_problem_costs_little_memory():
+    write("test", "".join(f"{i}x3:3x4\n" for i in range(50_000)))
+    tracemalloc.start()
+    try:
+        assert len(cases("--sample=1 --batch=test")) == 1
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 300 * 50_000
+
+
+def test_the_length_of_a_word_is_limited():
+    write("test", "--concat " + "1:" * 2**19 + "1")
+    with pytest.raises(dnn.InvalidArguments, match="a word has over 1,048,576 characters"):
+        cases("--batch=test")
 
 
 SPLINTERS = [*":,+x.=-_@#*\\ \n\0", "", "0", "9" * 30, "1e999", "nan", "any", "undef", "--", "²"]

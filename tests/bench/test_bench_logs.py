@@ -48,6 +48,54 @@ LINES = {
         "--eltwise --dir=BWD_D --alg=elu --alpha=0.5 --tag=ba 2x3"
     ),
 }
+OLD_F32 = "src_f32::blocked:ab:f0 wei_f32::blocked:ab:f0 dst_f32::blocked:ab:f0"
+OLD_INT8 = "src_u8::blocked:ab:f0 wei_s8::blocked:ab:f0 dst_s8::blocked:ab:f0"
+AB = "--stag=ab --wtag=ab --dtag=ab"
+OLD_LINES = {
+    # 0.x
+    "mkldnn_verbose,exec,reorder,undef,in:f32_nchw out:s8_nChw8c,num:1,2x16x7x7,0.4": (
+        "--reorder --ddt=s8 --dtag=aBcd8b 2x16x7x7"
+    ),
+    "mkldnn_verbose,create,inner_product,gemm:blas,forward_inference,"
+    "fsrc:nchw fwei:oihw fbia:x fdst:nc,,mb2ic36oc5,3.7": f"--ip {AB} mb2ic36oc5",
+    "mkldnn_verbose,exec,eltwise,jit:avx2,forward_training,fdata:nChw8c fdiff:undef,"
+    "alg:eltwise_soft_relu,mb2ic8ih3iw4,0.1": (
+        "--eltwise --alg=soft_relu --alpha=1 --tag=aBcd8b 2x8x3x4"
+    ),
+    # 1.0
+    "mkldnn_verbose,exec,cpu,reorder,jit:uni,undef,src_f32::blocked:abc:f0 "
+    "dst_f32::blocked:acb:f0,num:1,2x3x4,0.1": "--reorder --dtag=acb 2x3x4",
+    # 1.1 to 2.2
+    f"dnnl_verbose,exec,cpu,matmul,gemm:jit,undef,{OLD_F32},post_ops:'sum;eltwise_relu;';,,"
+    "m3n5k8,0.1": f"{AB} --attr-post-ops=sum+relu 3x8:8x5",
+    f"dnnl_verbose,create,cpu,matmul,ref:any,undef,{OLD_INT8},scratchpad_mode:user;oscale:0:2;"
+    "zero_points:'src:0:3_wei:0:*';post_ops:'sum:0.5:u8;eltwise_bounded_relu:6:0:2;';,,"
+    "3x8:8x5:3x5,0.1": (
+        f"{AB} --dt=u8:s8:s8 --attr-scratchpad=user --attr-scales=wei:0:2 "
+        "--attr-zero-points=src:0:3+wei:0 --attr-post-ops=sum:0.5:0:u8+clip:0:6+linear:2 3x8:8x5"
+    ),
+    "dnnl_verbose,exec,cpu,matmul,gemm:jit,undef,src_f32::blocked:abc:f0 wei_f32::blocked:acb:f0 "
+    "bia_f32::blocked:abc:f0 dst_f32::blocked:abc:f0,,,b2m3n4k5,0.1": (
+        "--stag=abc --wtag=acb --dtag=abc --bia-dt=f32 --bia_mask=4 2x3x5:2x5x4"
+    ),
+    f"dnnl_verbose,exec,cpu,inner_product,gemm,forward_inference,{OLD_INT8},"
+    "oscale:2;post_ops:'eltwise_gelu;binary_add:f32:2;';,,mb2ic8oc3,0.1": (
+        f"--ip --dir=FWD_I --dt=u8:s8:s8 {AB} --attr-scales=wei:1 "
+        "--attr-post-ops=gelu_tanh+add:f32:2 mb2ic8oc3"
+    ),
+    "dnnl_verbose,exec,cpu,binary,jit:uni,undef,src_s8::blocked:ab:f0 src_s8::blocked:ab:f0 "
+    "dst_f32::blocked:ab:f0,scales:'src:0:2_src:0:0.5';,alg:binary_add,2x3:1x3 2x3,0.1": (
+        "--binary --sdt=s8 --dtag=ab --attr-scales=src:0:2+src1:0:0.5 2x3:1x3"
+    ),
+    # 2.3 to 2.7
+    "onednn_verbose,exec,cpu,reorder,jit:uni,undef,src_f32::blocked:ab:f0 dst_s8::blocked:ba:f0,"
+    "attr-oscale:0:2.00e+00 ,,2x3,0.1": "--reorder --ddt=s8 --dtag=ba --attr-scales=src:0:2 2x3",
+    f"onednn_verbose,exec,cpu,matmul,brg,undef,{OLD_F32},attr-fpmath_mode:bf16 attr-oscale:2:* "
+    "attr-post-ops:eltwise_logsigmoid+eltwise_hardswish ,,3x8:8x5:3x5,0.1": (
+        f"{AB} --attr-fpmath=bf16 --attr-scales=wei:2 "
+        "--attr-post-ops=soft_relu:-1+hardswish:0.16666667:0.5 3x8:8x5"
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +124,7 @@ def test_a_line_of_onednn_names_its_problem(as_batch, line):
         "\ufeffonednn_verbose,v1,primitive,create:cache_miss,",
         "onednn_verbose,v1,1693533460193.346924,primitive,exec,",
         "dnnl_verbose,exec,",
+        "mkldnn_verbose,create,",
         "[rank 0] INFO:dnnpy:dnnpy_verbose,v1,primitive,exec,",
     ],
 )
@@ -102,9 +151,36 @@ def test_options_pass_over_a_log(as_batch):
     assert found == [MATMUL_CASE, "--reorder --sdt=s8 2x3"]
 
 
-def test_a_cut_line_is_reported_with_its_number(as_batch):
-    with pytest.raises(dnn.InvalidArguments, match=r"log:2: .* needs 9 fields"):
-        cases(as_batch(EXEC + MATMUL, EXEC + MATMUL[:-8]))
+@pytest.mark.parametrize("whole", [EXEC + MATMUL, "dnnl_verbose,exec," + MATMUL, *OLD_LINES])
+def test_a_line_cut_anywhere_is_a_skip_and_never_another_problem(as_batch, whole):
+    other = EXEC + MATMUL.replace("3x8", "7x8")
+    for end in range(whole.index(",") + 1, whole.rindex(",") + 1):
+        for lines in ([other, whole[:end]], [other, whole[:end] + other]):
+            first, cut = cases(as_batch(*lines))
+            assert first.shapes == ((7, 8), (8, 5))
+            assert cut.skip and cut.problem.endswith("log:2: the line is cut short")
+
+
+def test_lines_that_cannot_be_replayed_are_counted_and_the_rest_run(as_batch, capsys):
+    log = as_batch(
+        EXEC + MATMUL.replace(",,,", ",attr-post-ops:fake_quantize,,"),
+        "mkldnn_verbose,exec,concat,simple:any,undef,in:f32_nc out:f32_nc,num:2,2x6,0.1",
+        "dnnl_verbose,exec," + MATMUL.replace("3x8", "*x8"),
+        EXEC + MATMUL,
+        EXEC + MATMUL[:-8] + "\0" * 9,
+    )
+    report = bench(capsys, f"--impl=ref {log}")
+    assert (report.status, report.counts) == (0, {"tests": 5, "passed": 1, "skipped": 4})
+    assert report.lines[-2] == "skipped 4: a line of the log cannot be replayed"
+    causes = ("1: 'fake_quantize' is not", "2: .* axis", "3: .* runtime dims", "5: .* cut short")
+    for cause in causes:
+        assert any(re.search(f"SKIPPED .*log:{cause}", line) for line in report.lines), cause
+
+
+@pytest.mark.parametrize("line", OLD_LINES, ids=range(len(OLD_LINES)))
+def test_a_line_of_an_older_onednn_names_its_problem_and_runs(as_batch, capsys, line):
+    assert problems(as_batch(line)) == problems(OLD_LINES[line])
+    assert bench(capsys, f"--impl=ref {as_batch(line)}").counts == {"tests": 1, "passed": 1}
 
 
 @pytest.mark.parametrize("driver", options.DRIVERS)
@@ -123,9 +199,9 @@ def test_replaying_dnnpys_log_writes_the_same_log(as_batch, capsys, caplog, requ
     assert log_of(as_batch(*log)) == log
 
 
-@given(st.sampled_from(list(LINES)), st.data())
+@given(st.sampled_from([*(EXEC + line for line in LINES), *OLD_LINES]), st.data())
 def test_a_damaged_log_gives_an_error_a_skip_or_a_problem(as_batch, line, data):
-    pieces = re.split(r"(\W)", EXEC + line)
+    pieces = re.split(r"(\W)", line)
     for _ in range(data.draw(st.integers(1, 3))):
         other = st.sampled_from(pieces) | st.text(max_size=3)
         pieces[data.draw(st.integers(0, len(pieces) - 1))] = data.draw(other)
