@@ -4,7 +4,7 @@ What `__all__` lists is public, as are the modules `dnnpy.checkpoints` and `dnnp
 imported by name, and `dnnpy.bench.main`. All else is internal.
 """
 
-from . import _moved, blas, consumers, post_ops
+from . import _moved, consumers, post_ops
 from ._core.dtypes import DType
 from ._core.errors import DeviceError, Error, InvalidArguments, Unimplemented
 from ._core.extents import RUNTIME
@@ -40,6 +40,9 @@ from .primitives.rms_norm import RmsNormDesc
 from .primitives.rope import RopeDesc
 from .primitives.softmax import SoftmaxDesc
 from .primitives.tuner import Tuned, tune
+
+# Last, since it is written on the names above.
+from . import blas  # isort: skip
 
 __all__ = [
     "RUNTIME",

@@ -7,6 +7,7 @@ from collections.abc import Container
 import ml_dtypes
 
 from .._core.dtypes import DType, largest
+from .._core.extents import RUNTIME
 from ..attrs.post_ops import DST_TWIN, Binary, Eltwise, PostOp, Prelu, Select
 from .accessors import storage_type
 from .problem import Problem
@@ -99,10 +100,8 @@ def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[s
         name = f"post_op_{index}"
         if isinstance(post_op, Eltwise):
             steps.append(f"x = {eltwise_call(post_op, 'x')};")
-        elif f"{name}_scale" in views:  # A sum whose scale comes with the call: BLAS's beta.
-            steps.append(f"x += {load(f'{name}_scale')} * {load(name)};")
         elif name in views:
-            update = _update(post_op, load(f"{name}_cond"))
+            update = _update(post_op, load(f"{name}_cond"), load(f"{name}_scale"))
             steps.append(f"{{ const T y = {load(name)}; x = {update}; }}")
     if problem.dst_mode != "static":
         limit = real_literal(largest(problem.dst.dtype))
@@ -119,7 +118,7 @@ def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[s
     return steps
 
 
-def _update(post_op: PostOp, condition: str) -> str:
+def _update(post_op: PostOp, condition: str, runtime_scale: str) -> str:
     if isinstance(post_op, Binary):
         return f"binary_{post_op.alg}(x, y)"
     if isinstance(post_op, Prelu):
@@ -127,7 +126,8 @@ def _update(post_op: PostOp, condition: str) -> str:
     if isinstance(post_op, Select):
         return f"{condition} != (T)0 ? x : y"
     assert not isinstance(post_op, Eltwise)
-    return f"x + {real_literal(post_op.scale)} * (y - {real_literal(post_op.zero_point)})"
+    scale = runtime_scale if post_op.scale == RUNTIME else real_literal(post_op.scale)
+    return f"x + {scale} * (y - {real_literal(post_op.zero_point)})"
 
 
 def _stochastic_rounding(dtype: DType) -> list[str]:

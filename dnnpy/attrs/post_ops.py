@@ -54,7 +54,10 @@ class Binary:
 
 @attrs.frozen(init=False)
 class Sum:
-    """`x += scale * (old_dst - zero_point)`. `dtype` reinterprets the bits of the old dst."""
+    """`x += scale * (old_dst - zero_point)`. `dtype` reinterprets the bits of the old dst.
+
+    With `scale=RUNTIME`, each call gives it as the argument `post_op_<index>_scale`.
+    """
 
     scale: float
     zero_point: float

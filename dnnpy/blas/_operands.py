@@ -2,26 +2,20 @@
 
 import copy
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-import pyopencl.array
+from .. import DType, InvalidArguments, Memory, MemoryDesc, Stream
+from ._checks import at_least
 
-from .._core.dtypes import DType
-from .._core.errors import InvalidArguments
-from .._core.extents import as_integer
-from .._core.memory_desc import MemoryDesc, layout_of
-from .._runtime.engine import Stream, require_instance
-from .._runtime.memory import Memory
-
-Operand: TypeAlias = Memory | pyopencl.array.Array
+Operand: TypeAlias = Any
+"""A Memory or a pyopencl array."""
 
 _TYPES = (DType.f32, DType.f16, DType.bf16, DType.f64)
 
 
-def at_least(least: int, name: str, value: int) -> int:
-    if (number := as_integer(name, value)) < least:
-        raise InvalidArguments(f"{name}={value} must be at least {least}")
-    return number
+def is_array(operand: Operand) -> bool:
+    """Whether it has the pending events of a pyopencl array. `from_array` checks the rest."""
+    return isinstance(getattr(operand, "events", None), list)
 
 
 def matrix(
@@ -33,7 +27,7 @@ def matrix(
     width = whole[1] if len(whole) == 2 else None
     if ld is None:
         ld = columns if width is None else width
-    if as_integer(f"ld{name}", ld) < columns:
+    if (ld := at_least(0, f"ld{name}", ld)) < columns:
         raise InvalidArguments(
             f"ld{name}={ld} is below the {columns} columns of the {rows} x {columns} matrix in "
             f"{name}, which has dims {whole}"
@@ -60,8 +54,9 @@ def transposed(memory: Memory) -> Memory:
 
 
 def _memory(stream: Stream, name: str, operand: Operand) -> Memory:
-    require_instance("stream", stream, Stream)
-    if isinstance(operand, pyopencl.array.Array):
+    if not isinstance(stream, Stream):
+        raise InvalidArguments(f"stream must be a dnnpy.Stream, not {type(stream).__name__}")
+    if is_array(operand):
         # The device waits for the array's events. from_array would hold up the host for them.
         idle = copy.copy(operand)
         idle.events = []
@@ -77,7 +72,7 @@ def _memory(stream: Stream, name: str, operand: Operand) -> Memory:
         raise InvalidArguments(f"{name} belongs to another context than the stream")
     if operand.desc.dtype not in _TYPES:
         raise InvalidArguments(f"{name} is {operand.desc.dtype}, not one of {', '.join(_TYPES)}")
-    if layout_of(operand.desc).is_blocked:
+    if any(map(str.isupper, operand.desc.tag)):
         raise InvalidArguments(f"{name} is {operand.desc}: a BLAS call takes no blocked layout")
     return operand
 

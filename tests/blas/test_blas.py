@@ -2,6 +2,8 @@
 
 import ctypes
 import ctypes.util
+import inspect
+import itertools
 import threading
 from fractions import Fraction
 
@@ -208,6 +210,44 @@ def test_bad_arguments_are_named(engine, stream, changes, message):
     changes = {n: Memory(engine, v) if isinstance(v, MemoryDesc) else v for n, v in changes.items()}
     with pytest.raises(dnn.InvalidArguments, match=message):
         blas.gemv(**{"stream": stream, "m": 3, "n": 4, "a": a, "x": x, "y": y} | changes)
+
+
+def test_junk_in_any_argument_raises_only_the_librarys_errors(engine, stream):
+    vector = cl_array.to_device(stream.queue, np.ones(32, np.float32))
+    junk = (
+        None, -1, 2**62, 10**5000, -(10**5000), float("nan"), 1j, "a", b"1", [[1], [1, 2]], {},
+        object(), np.arange(2), np.array(1), np.array(None), cl_array.Array, engine, vector[::2],
+        vector[::-1], vector[:0], cl_array.to_device(stream.queue, np.ones(16, np.complex64)),
+    )  # fmt: skip
+    faults = []
+    for call, sizes in ((blas.gemm, (4, 4, 4)), (blas.gemv, (4, 4)), (blas.dot, (4,))):
+        signature = inspect.signature(call)
+        good = signature.bind(stream, *sizes, *memories(engine, *np.ones((3, 4, 4)))).arguments
+        for name, (index, value) in itertools.product(signature.parameters, enumerate(junk)):
+            try:
+                call(**good | {name: value})
+            except dnn.Error:
+                pass
+            except Exception as error:
+                faults.append((call.__name__, name, index, error))
+    assert not faults
+
+
+@pytest.mark.parametrize("kind", ["matmul", "fc", "reorder", "softmax"])
+def test_the_scale_of_a_sum_may_come_with_the_call(engine, stream, rng, kind):
+    a, b, old = rng.integers(-4, 4, (3, 9, 9))
+    desc, attr = MemoryDesc((9, 9), "f32"), dnn.Attr(post_ops=[dnn.post_ops.Sum(dnn.RUNTIME, 3)])
+    pd, result = {
+        "matmul": (dnn.MatmulDesc(engine, desc, desc, desc, attr=attr), a @ b),
+        "fc": (dnn.FullyConnectedDesc(engine, desc, desc, desc, attr=attr), a @ b.T),
+        "reorder": (dnn.ReorderDesc(engine, desc, desc, attr), a),
+        "softmax": (dnn.SoftmaxDesc(engine, desc, desc, 0, attr), np.exp(a) / np.exp(a).sum(0)),
+    }[kind]
+    for scale in (0.5, -3):
+        given = dict(zip(("src", "weights", "dst"), memories(engine, a, b, old), strict=True))
+        args = {name: memory for name, memory in given.items() if name in pd.args}
+        pd.create().execute(stream, post_op_0_scale=scale, **args)
+        np.testing.assert_allclose(given["dst"].numpy(), result + scale * (old - 3), 1e-6, 1e-6)
 
 
 def test_an_operand_of_another_context_is_named(engine, stream):

@@ -41,6 +41,7 @@ def side_views(
     if dst_mode(attr) != "static":
         _check_dynamic(attr, views[dst])
     sides.update(_post_op_views(attr, views[dst], descs))
+    sides.update(_sum_scale_views(attr, views, views[dst]))
     sides.update(_random_views(attr, views[dst], descs))
     return sides
 
@@ -122,6 +123,17 @@ def _post_op_views(attr: Attr, dst: View, descs: Descs) -> Iterator[tuple[str, V
                 )
             if post_op.scale:  # With scale 0 the old dst is not read, so its NaNs cannot leak.
                 yield name, View.of(dst.argument, with_dtype(dst.desc, dtype))
+
+
+def _sum_scale_views(
+    attr: Attr, views: Mapping[str, View], dst: View
+) -> Iterator[tuple[str, View]]:
+    for index, post_op in enumerate(attr.post_ops):
+        if isinstance(post_op, Sum) and post_op.scale == RUNTIME:
+            name = f"post_op_{index}_scale"
+            is_double = any(view.dtype == DType.f64 for view in views.values())
+            desc = MemoryDesc((1,) * len(dst.extents), DType.f64 if is_double else DType.f32)
+            yield name, broadcast_view(name, desc, dst.extents)
 
 
 def _prelu_desc(name: str, mask: int, extents: Dims) -> MemoryDesc:

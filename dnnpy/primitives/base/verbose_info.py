@@ -84,7 +84,8 @@ def _post_op_text(post_op: PostOp) -> str:
         )
     if isinstance(post_op, Prelu):
         return f"prelu:{post_op.mask}"
-    fields = f"sum:{post_op.scale:g}:{post_op.zero_point:g}"
+    scale = "*" if post_op.scale == RUNTIME else f"{post_op.scale:g}"
+    fields = f"sum:{scale}:{post_op.zero_point:g}"
     if post_op.dtype:
         return f"{fields}:{post_op.dtype}"
     return fields if post_op.zero_point else fields.removesuffix(":0").removesuffix(":1")
