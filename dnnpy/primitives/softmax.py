@@ -22,6 +22,9 @@ class SoftmaxDesc(Descriptor):
     With `causal`, each call takes a `causal_offset`, and query `i` sees the keys up to
     `i + causal_offset`; the others become 0. Keys run along `axis`, and queries along the last of
     the other axes.
+
+    `log` gives the logarithm. A row whose visible keys are all -inf gives NaN, or zeros with
+    `inf_as_zero`.
     """
 
     _kind = "softmax"
@@ -38,14 +41,18 @@ class SoftmaxDesc(Descriptor):
         *,
         scale: float = 1.0,
         causal: bool = False,
+        log: bool = False,
+        inf_as_zero: bool = False,
         impl: str | None = None,
     ) -> None:
         self._axis, self._causal = as_integer("axis", axis), as_flag("causal", causal)
+        self._log, self._inf_as_zero = as_flag("log", log), as_flag("inf_as_zero", inf_as_zero)
         self._scale = as_real("scale", scale)
         if not _SCALES[0] <= abs(self._scale) <= _SCALES[1]:
             raise InvalidArguments(f"scale={scale} must be from 1e-30 to 1e30 in magnitude")
         descs = {"src": src, "dst": layouts.output_like("src", src, dst)}
-        super().__init__(engine, descs, attr, impl, (self._axis, self._scale, self._causal))
+        settings = (self._axis, self._scale, self._causal, self._log, self._inf_as_zero)
+        super().__init__(engine, descs, attr, impl, settings)
 
     def _views(self, descs: Descs) -> dict[str, View]:
         views = layouts.same_shape_views(descs, ["src"], "dst")
@@ -63,9 +70,15 @@ class SoftmaxDesc(Descriptor):
         order = list(range(len(views["dst"].extents)))
         order.append(order.pop(self._axis))
         fields = layouts.problem_fields(self.attr, layouts.transposed(views, order))
-        return [(SOFTMAX, SoftmaxProblem(scale=self._scale, **fields))]
+        problem = SoftmaxProblem(
+            scale=self._scale, log=self._log, inf_as_zero=self._inf_as_zero, **fields
+        )
+        return [(SOFTMAX, problem)]
 
     def _problem_text(self, descs: Descs) -> tuple[str, str]:
         axis = self._axis % len(descs["src"].dims)
         settings = f"axis:{axis} scale:{self._scale:g} causal:{int(self._causal)}"
+        if self._log or self._inf_as_zero:
+            alg = ("log" if self._log else "accurate") + "_inf_as_zero" * self._inf_as_zero
+            settings = f"alg:softmax_{alg} {settings}"
         return settings, super()._problem_text(descs)[1]

@@ -85,6 +85,47 @@ def test_softmax_in_place_survives_extreme_values(engine, stream):
         np.testing.assert_allclose(memory.numpy(), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("keys", "scale", "offset", "log", "inf_as_zero"),
+    [
+        (77, 1.5, None, False, True),
+        (77, -0.5, 40, True, False),
+        (5, 1, -2, True, True),
+        (9001, -2, 8000, False, True),
+        (9001, 3, None, True, True),
+    ],
+)
+def test_log_softmax_and_masked_rows(engine, stream, rng, keys, scale, offset, log, inf_as_zero):
+    x = (rng.normal(size=(8, keys)) * 30).astype(np.float32)  # Many powers underflow in f32.
+    masked = -np.inf * scale
+    x[3], x[4, 1:], x[5, ::2], x[6] = masked, masked, masked, masked
+    x[6, 1] = np.nan
+    queries, columns = np.indices(x.shape)
+    visible = columns <= queries + (keys if offset is None else offset)
+    logits = np.where(visible, x.astype(float) * scale, -np.inf)
+    with np.errstate(invalid="ignore"):
+        exact = np.where(visible, logits - np.logaddexp.reduce(logits, 1, keepdims=True), -np.inf)
+    exact = exact if log else np.exp(exact)
+    if inf_as_zero:
+        exact[np.all(logits == -np.inf, axis=1)] = 0
+    src, causal = dnn.Memory.from_numpy(engine, x), offset is not None
+    options = {"scale": scale, "causal": causal, "log": log, "inf_as_zero": inf_as_zero}
+    for pd in each_kernel(lambda impl: dnn.SoftmaxDesc(engine, src.desc, **options, impl=impl)):
+        dst = dnn.Memory.from_numpy(engine, np.full_like(x, 7))
+        pd.create().execute(stream, src=src, dst=dst, **{"causal_offset": offset} if causal else {})
+        np.testing.assert_allclose(dst.numpy(), exact, rtol=2e-6, atol=2e-6, err_msg=pd.impl)
+        assert np.array_equal(dst.numpy()[3] == 0, exact[3] == 0)
+
+
+def test_verbose_lines_name_the_softmax_algorithm(engine, caplog, request):
+    request.addfinalizer(lambda: dnn.set_verbose("none"))
+    dnn.set_verbose("profile_create")
+    dnn.SoftmaxDesc(engine, MATRIX, log=True).create()
+    dnn.SoftmaxDesc(engine, MATRIX, inf_as_zero=True).create()
+    assert ",alg:softmax_log axis:1 " in caplog.text
+    assert ",alg:softmax_accurate_inf_as_zero axis:1 " in caplog.text
+
+
 @pytest.mark.parametrize(("dims", "dtype"), SHAPES)
 def test_rms_norm(engine, stream, rng, dims, dtype):
     descs = {"src": MemoryDesc(dims, dtype), "weights": MemoryDesc(dims[-1:], dtype)}

@@ -62,6 +62,7 @@ def others():
     yield partial(dnn.EltwiseDesc, alg="tanh", src=rows)
     yield partial(dnn.BinaryDesc, alg="add", src_0=rows, src_1=Desc((1, 37), "f32"), dst=rows)
     yield partial(dnn.SoftmaxDesc, src=rows, causal=True)
+    yield partial(dnn.SoftmaxDesc, src=rows, causal=True, log=True, inf_as_zero=True)
     yield partial(dnn.RmsNormDesc, src=rows, weights=Desc((37,), "f16"))
     yield partial(dnn.RopeDesc, src=Desc((3, 40), "f16"), cos=table, sin=table)
     indices, picked = Desc((len(INDICES),), "s32"), Desc((len(INDICES), 37), "f16")

@@ -37,9 +37,12 @@ class SoftmaxProblem(RowProblem):
     kind = "softmax"
     file = "gpu/generic/rows/softmax.cl"
     scale: float
+    log: bool
+    inf_as_zero: bool
 
     def constants(self) -> dict[str, str]:
-        return {"SCALE": real_literal(self.scale)}
+        flags = {"LOG": str(int(self.log)), "INF_AS_ZERO": str(int(self.inf_as_zero))}
+        return {"SCALE": real_literal(self.scale), **flags}
 
     def mergeable_axes(self) -> Dims:
         axes = super().mergeable_axes()

@@ -1,5 +1,8 @@
 // dst = exp(SCALE * src) / its sum over the row's visible columns. The others are 0, whatever src
-// holds there. rows.h has the tiling.
+// holds there. LOG gives the logarithm of that. rows.h has the tiling.
+//
+// With INF_AS_ZERO a row whose peak is HIDDEN is not shifted. Its sum is then 0, which no other
+// row's is, unless it holds a NaN; so only a fully masked row becomes zeros.
 //
 // SCALE is applied after the row's peak is subtracted, so that the peak gives exactly 0, even in a
 // fused multiply-add. With a negative SCALE the peak is the least value: src is not negated, since
@@ -10,6 +13,8 @@
 #define HIDDEN (SCALE < 0 ? INFINITY : -INFINITY)
 // Cheaper than fmax. It may drop a NaN or keep it, and either way the row's sum is NaN.
 #define PEAK(a, b) ((SCALE < 0 ? (a) < (b) : (a) > (b)) ? (a) : (b))
+#define SHIFT(peak) (INF_AS_ZERO && (peak) == HIDDEN ? 0 : (peak))
+#define UNSEEN (LOG ? -INFINITY : 0)
 
 INLINE idx visible_columns(PARAMS, idx m) {
 #ifdef HAS_causal_offset
@@ -47,18 +52,23 @@ INLINE void process_row(PARAMS, Row row) {
         const real8 x = kept[KEPT ? c : 0] = logits(ARGS, row, n, visible);
         peak = PEAK(peak, x);
     }
-    const real shift = row_peak(row, peak);
+    const real highest = row_peak(row, peak), shift = SHIFT(highest);
     FOR_OWN_CHUNKS(c, n) {
         if (n >= visible) continue;
-        const real8 x = KEPT ? kept[c] : logits(ARGS, row, n, visible);
-        sum += kept[KEPT ? c : 0] = power(x - shift);
+        const real8 term = power((KEPT ? kept[c] : logits(ARGS, row, n, visible)) - shift);
+        if (!LOG) kept[KEPT ? c : 0] = term;
+        sum += term;
     }
-    const real factor = 1 / row_sum(row, sum);
+    const real total = row_sum(row, sum), normalizer = LOG ? log(total) : 1 / total;
     if (!row.exists) return;
     FOR_OWN_CHUNKS(c, n) {
-        real8 x = 0;
-        if (n < visible) x = (KEPT ? kept[c] : power(logits(ARGS, row, n, visible) - shift)) * factor;
-        if (n + 8 > visible) x = FIRST_LANES(visible - n) ? x : (real8)0;
+        real8 x = UNSEEN;
+        if (n < visible) {
+            x = KEPT ? kept[c] : logits(ARGS, row, n, visible);
+            x = LOG ? (x - shift) * SCALE - normalizer : (KEPT ? x : power(x - shift)) * normalizer;
+        }
+        if (n + 8 > visible) x = FIRST_LANES(visible - n) ? x : (real8)UNSEEN;
+        if (INF_AS_ZERO && total == 0) x = 0;
         store_result_upto8(ARGS, x, row.b, row.m, n);
     }
 }
@@ -67,8 +77,12 @@ INLINE void process_row(PARAMS, idx b, idx m) {
     const idx visible = visible_columns(ARGS, m);
     real shift = HIDDEN, sum = 0;
     for (idx n = 0; n < visible; n++) shift = PEAK(shift, src_value(b, m, n));
-#define POWER exp((src_value(b, m, n) - shift) * SCALE)
-    for (idx n = 0; n < visible; n++) sum += POWER;
-    for (idx n = 0; n < N; n++) store_result(n < visible ? POWER / sum : 0, b, m, n);
+    shift = SHIFT(shift);
+#define EXPONENT ((src_value(b, m, n) - shift) * SCALE)
+    for (idx n = 0; n < visible; n++) sum += exp(EXPONENT);
+    for (idx n = 0; n < N; n++) {
+        const real x = n >= visible ? UNSEEN : LOG ? EXPONENT - log(sum) : exp(EXPONENT) / sum;
+        store_result(INF_AS_ZERO && sum == 0 ? 0 : x, b, m, n);
+    }
 }
 #endif
