@@ -14,7 +14,7 @@ from ._runtime.engine import Engine, Stream
 from ._runtime.memory import Memory
 from ._runtime.opencl.devices import devices
 from ._runtime.opencl.launch import Pending
-from ._runtime.pool import Pool
+from ._runtime.pool import MemoryPool, Pool
 from ._runtime.verbose import set_verbose
 from .attrs.attr import Attr, Dropout
 from .attrs.quant import Quant
@@ -67,6 +67,7 @@ __all__ = [
     "MatmulDesc",
     "Memory",
     "MemoryDesc",
+    "MemoryPool",
     "Pending",
     "Pool",
     "Primitive",

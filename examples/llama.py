@@ -43,7 +43,7 @@ class Llama:
         # All layers share the temporaries, which lie in one allocation.
         most = self.descs(MOST_ROWS, self.capacity)
         names = "positions x normed qkv scores shares mixed hidden gathered".split()
-        memories = dnn.Pool(stream).memories(*(getattr(most, name) for name in names))
+        memories = dnn.MemoryPool(stream).memories(*(getattr(most, name) for name in names))
         self.buffers = SimpleNamespace(**dict(zip(names, memories, strict=True)))
         self.logits = dnn.Memory(engine, MemoryDesc((1, len(self.embeddings)), "f32"))
 

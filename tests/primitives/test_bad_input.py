@@ -69,8 +69,8 @@ def other_calls(engine, stream):
     yield partial(memory.submemory, (1, 1), (1, 1))
     yield partial(memory.write, stream, np.ones((4, 4)))
     yield partial(matmul_desc(engine, impl="ref").create)
-    yield partial(dnn.Pool, stream)
-    yield partial(dnn.Pool(stream).memory, SQUARE)
+    yield partial(dnn.MemoryPool, stream)
+    yield partial(dnn.MemoryPool(stream).memory, SQUARE)
 
 
 def sources(pd):
