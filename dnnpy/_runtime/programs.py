@@ -108,7 +108,8 @@ class ProgramCache:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("DNNPY_CACHE_DIR") or platformdirs.user_cache_dir("dnnpy"))
+    folder = os.environ.get("DNNPY_CACHE_DIR") or platformdirs.user_cache_dir("dnnpy")
+    return Path(os.path.expanduser(folder))
 
 
 def _disk_is_on() -> bool:

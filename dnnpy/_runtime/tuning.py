@@ -25,7 +25,7 @@ Tiles = Mapping[str, tuple[int, ...]]
 def tuning_path(facts: DeviceFacts) -> Path:
     folder = os.environ.get("DNNPY_TUNING_DIR") or platformdirs.user_data_path("dnnpy") / "tuning"
     return (
-        Path(folder)
+        Path(os.path.expanduser(folder))
         / f"{re.sub(r'[^a-z0-9]+', '-', facts.name.lower())}-{facts.compute_units}.json"
     )
 
@@ -68,9 +68,11 @@ def add(facts: DeviceFacts, tiles: Tiles) -> Path:
     content = {"format": FORMAT_VERSION, "device": facts.name, "tiles": merged}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(content, file, indent=1, sort_keys=True)
-        os.replace(file.name, path)
+        # A temporary file would be private, whatever the umask; one in a temporary folder is not.
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_text(json.dumps(content, indent=1, sort_keys=True))
+            draft.replace(path)
     except OSError as error:
         raise Error(f"cannot write the tuning file {path}: {error}") from None
     return path

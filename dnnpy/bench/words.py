@@ -93,7 +93,7 @@ class _Splicer:
             if word.text[:8].lower() not in ("--batch", "--batch=") or word.is_event:
                 yield word
                 continue
-            if not (name := word.text[8:]):
+            if not (name := os.path.expanduser(word.text[8:])):  # Shells leave a ~ after = alone.
                 raise word.error("name the file after an equals sign, as --batch=FILE")
             beside = os.path.join(os.path.dirname(chain[-1]), name) if chain else name
             path = name if not os.path.exists(beside) and os.path.exists(name) else beside

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from .._codegen.tunable import TunableGemm
 from .._core.errors import InvalidArguments
 from .._core.extents import RUNTIME
 from .._core.frozen_map import FrozenMap
-from .._core.memory_desc import MemoryDesc, layout_of
+from .._core.memory_desc import MemoryDesc, admits, layout_of
 from .._runtime import tuning
 from .._runtime.engine import Stream, require_instance
 from .._runtime.memory import Memory
@@ -59,13 +60,18 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
         raise InvalidArguments(f"{descriptor!r} can be tuned only if no extent but M is RUNTIME")
     tuning.read(engine.tuning_file)  # Fails now, rather than after the work.
     stream, results = Stream(engine), []
+    most = min(map(_largest_extent, descriptor.args.values()))
+    extent = 0
     for variant in gemm.variants():
+        if extent == most:  # The strides leave no room for the later ranges of M.
+            break
         kernel, problem = lowering.select(variant).ranked[0], main_part(variant)
+        extent = min(most, _extent_for(descriptor, problem.batch * problem.rows))
         if not isinstance(kernel, TunableGemm):
             continue
         key = kernel.tuning_key(problem)
         tiles = kernel.candidates(problem, engine._facts)
-        times = _time_tiles(descriptor, stream, problem.batch * problem.rows, key, tiles)
+        times = _time_tiles(descriptor, stream, extent, key, tiles)
         best = times.index(min(times)) if min(times) < times[0] * (1 - _LEAST_GAIN) else 0
         tuning.add(engine._facts, {key: tiles[best]})
         engine._facts = attrs.evolve(engine._facts, tuning=tuning.load(engine._facts))
@@ -74,10 +80,10 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
 
 
 def _time_tiles(
-    descriptor: Descriptor, stream: Stream, rows: int, key: str, tiles: Sequence[tuple[int, ...]]
+    descriptor: Descriptor, stream: Stream, extent: int, key: str, tiles: Sequence[tuple[int, ...]]
 ) -> list[float]:
     """The tiles take turns, so that a change of clock speed touches them all."""
-    copies = list(_arguments(descriptor, stream, rows))
+    copies = list(_arguments(descriptor, stream, extent))
     contenders = []
     for tile in tiles:
         facts = attrs.evolve(descriptor.engine._facts, tuning=FrozenMap({key: tile}))
@@ -101,10 +107,8 @@ def _time(stream: Stream, calls: Sequence[BoundPrimitive], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def _arguments(descriptor: Descriptor, stream: Stream, rows: int) -> Iterator[Mapping[str, Any]]:
+def _arguments(descriptor: Descriptor, stream: Stream, extent: int) -> Iterator[Mapping[str, Any]]:
     descs = {name: desc for name, desc in descriptor.args.items() if name != "scratchpad"}
-    output = descs[descriptor.outputs[0]].dims
-    extent = max(1, rows // math.prod(e for e in output[:-1] if e != RUNTIME))
     descs = {name: _concrete(desc, extent) for name, desc in descs.items()}
     shared = {name: _filled(stream, desc) for name, desc in descs.items()}
     yield shared
@@ -114,13 +118,36 @@ def _arguments(descriptor: Descriptor, stream: Stream, rows: int) -> Iterator[Ma
         yield shared | {name: _filled(stream, desc) for name, desc in weights.items()}
 
 
+def _extent_for(descriptor: Descriptor, rows: int) -> int:
+    """The RUNTIME extent that gives the gemm this many rows."""
+    output = descriptor.args[descriptor.outputs[0]].dims
+    return max(1, rows // math.prod(e for e in output[:-1] if e != RUNTIME))
+
+
+def _largest_extent(desc: MemoryDesc) -> int:
+    """How far the first RUNTIME axis can grow before it reaches the next stride."""
+    if RUNTIME not in desc.dims:
+        return sys.maxsize
+    axis = desc.dims.index(RUNTIME)
+    step, others = desc.strides[axis], enumerate(zip(desc.dims, desc.strides, strict=True))
+    outer = (stride for i, (dim, stride) in others if i != axis and dim != 1)
+    return min((stride // step for stride in outer if 0 < step <= stride), default=sys.maxsize)
+
+
 def _concrete(desc: MemoryDesc, extent: int) -> MemoryDesc:
-    """The first RUNTIME axis gets `extent`, and any other 1."""
+    """The first RUNTIME axis gets `extent`, and any other 1. Known strides are kept."""
     if not layout_of(desc).is_runtime:
         return desc
     extents = itertools.chain([extent], itertools.repeat(1))
     dims = [next(extents) if dim == RUNTIME else dim for dim in desc.dims]
-    return MemoryDesc(dims, desc.dtype, desc.tag)
+    dense = MemoryDesc(dims, desc.dtype, desc.tag)
+    if admits(desc, dense):
+        return dense
+    strides = list(desc.strides)
+    for axis in sorted(range(len(dims)), key=lambda axis: dense.strides[axis]):
+        if strides[axis] == RUNTIME:  # Just outside all that is placed so far.
+            strides[axis] = max(1, *(d * s for d, s in zip(dims, strides, strict=True)))
+    return MemoryDesc(dims, desc.dtype, strides=strides)
 
 
 @functools.cache

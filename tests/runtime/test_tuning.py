@@ -1,6 +1,8 @@
 """The tuner, and the file that it keeps."""
 
+import functools
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -61,6 +63,49 @@ def test_a_runtime_m_is_tuned_for_every_range(engine, two_tiles):
     results = dnn.tune(describe(engine, dnn.RUNTIME))
     assert len(results) == len(stored_tiles(engine)) == 14
     assert all(0 < result.time <= result.built_in_time for result in results)
+
+
+@pytest.mark.parametrize(
+    ("dims", "strides", "ranges"),
+    [
+        ((dnn.RUNTIME, 24), (40, 1), 14),
+        ((dnn.RUNTIME, 24), (dnn.RUNTIME, 2), 14),
+        ((dnn.RUNTIME, 24), (1, 20), 5),  # M is at most 20.
+        ((2, dnn.RUNTIME, 24), (dnn.RUNTIME, 40, 1), 14),
+    ],
+)
+def test_a_runtime_m_is_tuned_with_its_strides(engine, monkeypatch, dims, strides, ranges):
+    def clock(descriptor, stream, extent, key, tiles):
+        args = next(tuner._arguments(descriptor, stream, extent))
+        descriptor.create().bind(**args)
+        timed = args["src"].desc
+        for given, dim, stride in zip(strides, timed.dims, timed.strides, strict=True):
+            assert dim == 1 or given in (stride, dnn.RUNTIME)
+        return [1] * len(tiles)
+
+    monkeypatch.setattr(tuner, "_time_tiles", clock)
+    src = dnn.MemoryDesc(dims, "f32", strides=strides)
+    weights, dst = (dnn.MemoryDesc(d, "f32") for d in ((*dims[:-2], 24, 16), (*dims[:-1], 16)))
+    assert len(dnn.tune(dnn.MatmulDesc(engine, src, weights, dst, impl=TILED))) == ranges
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o002, 0o077], ids=oct)
+def test_the_file_follows_the_umask(engine, two_tiles, request, umask):
+    request.addfinalizer(functools.partial(os.umask, os.umask(umask)))
+    dnn.tune(describe(engine))
+    assert engine.tuning_file.stat().st_mode & 0o777 == 0o666 & ~umask
+    assert list(engine.tuning_file.parent.iterdir()) == [engine.tuning_file]
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"DNNPY_TUNING_DIR": "~/tiles", "DNNPY_CACHE_DIR": "~/x", "DNNPY_DISK_CACHE": "1"}
+    for name, value in {"HOME": str(tmp_path), **settings}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "batch").write_text("--impl=ref 2x3:3x4")
+    assert main(["bench", "--batch=~/batch"]) == 0
+    assert dnn.Engine().tuning_file.parent == tmp_path / "tiles"
+    assert (tmp_path / "x").is_dir() and not (tmp_path / "~").exists()
 
 
 def test_a_user_scratchpad_is_sized_for_each_tile(engine, two_tiles):
