@@ -1,6 +1,7 @@
 """Memory: a descriptor over a device buffer."""
 
 import contextlib
+import math
 import threading
 import weakref
 from collections.abc import MutableMapping, Sequence
@@ -246,7 +247,8 @@ class Memory:
     def _fitted(self, values: NDArray[Any]) -> NDArray[Any]:
         dims, shape = self._desc.dims, values.shape
         if shape != dims and [n for n in shape if n != 1] != [n for n in dims if n != 1]:
-            raise InvalidArguments(f"array has shape {shape}, but the memory's is {dims}")
+            advice = f": pass np.reshape(array, {dims})" * (shape == (math.prod(dims),))
+            raise InvalidArguments(f"array has shape {shape}, but the memory's is {dims}{advice}")
         return host_layout.convert(values, self._desc.dtype).reshape(dims)
 
     def _byte_range(self) -> tuple[int, int]:

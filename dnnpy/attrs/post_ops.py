@@ -20,14 +20,17 @@ _WITH_TWINS = ("clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh")
 ELTWISE_ALGS = (*_ELTWISE, *(alg + DST_TWIN for alg in _WITH_TWINS))
 BINARY_ALGS = ("add", "sub", "mul", "div", "min", "max", "eq", "ne", "lt", "le", "gt", "ge")
 
+_BY_BITS = float.hex
+"""These numbers are compiled in, so caches must tell -0.0 from 0.0, which `==` does not."""
+
 
 @attrs.frozen(init=False)
 class Eltwise:
     """`x = alg(x)`. As in oneDNN, `alpha` and `beta` default to 0: SiLU is swish with alpha 1."""
 
     alg: str
-    alpha: float
-    beta: float
+    alpha: float = attrs.field(eq=_BY_BITS)
+    beta: float = attrs.field(eq=_BY_BITS)
 
     def __init__(self, alg: str, alpha: float = 0.0, beta: float = 0.0) -> None:
         alg = one_of("alg", alg, ELTWISE_ALGS, "eltwise_")
@@ -59,8 +62,8 @@ class Sum:
     With `scale=RUNTIME`, each call gives it as the argument `post_op_<index>_scale`.
     """
 
-    scale: float
-    zero_point: float
+    scale: float = attrs.field(eq=_BY_BITS)
+    zero_point: float = attrs.field(eq=_BY_BITS)
     dtype: DType | None
 
     def __init__(self, scale: float = 1.0, zero_point: float = 0, dtype: Any = None) -> None:

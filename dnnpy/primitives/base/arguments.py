@@ -1,6 +1,7 @@
 """Checks the arguments of a call."""
 
 import functools
+import math
 import numbers
 import struct
 from collections.abc import Collection, Mapping
@@ -52,8 +53,15 @@ def check_arguments(
                 raise InvalidArguments(f"{name} is an output, but its buffer is READ_ONLY")
             descs[name] = value.desc
         elif name not in may_be_numbers:
-            raise InvalidArguments(f"{name} must be a dnnpy.Memory, not {type(value).__name__}")
+            raise _wrong_type(name, "a dnnpy.Memory", value)
     return descs
+
+
+def _wrong_type(name: str, wanted: str, value: Any) -> InvalidArguments:
+    message = f"{name} must be {wanted}, not {type(value).__name__}"
+    if isinstance(value, np.ndarray | list | tuple):
+        message += f": pass Memory.from_numpy(engine, array, pd.args[{name!r}])"
+    return InvalidArguments(message)
 
 
 def _check_memory(engine: Engine, name: str, expected: MemoryDesc, memory: Memory) -> None:
@@ -73,8 +81,12 @@ def _check_memory(engine: Engine, name: str, expected: MemoryDesc, memory: Memor
             MemoryDesc(given.dims, "u8", strides=[0] * len(given.dims)),
         ):
             fault = "the layouts differ; a reorder converts between them"
-        else:
+        elif len(given.dims) == len(expected.dims):
             fault = "the dims differ"
+        elif math.prod(given.dims) == math.prod(expected.dims):
+            fault = f"the dims differ; pass memory.view(pd.args[{name!r}])"
+        else:
+            fault = f"the dims differ; it needs {len(expected.dims)} axes, even those of extent 1"
         raise InvalidArguments(f"{name} is {given}, but the primitive takes {expected}: {fault}")
 
 
@@ -84,9 +96,7 @@ def number_slot(name: str, dtype: DType, value: Any) -> Slot:
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value[()]
         if not isinstance(value, numbers.Real | np.generic):
-            raise InvalidArguments(
-                f"{name} must be a dnnpy.Memory or a number, not {type(value).__name__}"
-            )
+            raise _wrong_type(name, "a dnnpy.Memory or a number", value)
     if name == "dropout_probability" and not 0 <= host_layout.convert(value, DType.f64, name) <= 1:
         raise InvalidArguments(f"dropout_probability={value} must be from 0 to 1")
     if is_plain and dtype in _STRUCT_FORMATS:
@@ -95,10 +105,13 @@ def number_slot(name: str, dtype: DType, value: Any) -> Slot:
             return Slot(None, int.from_bytes(bits, "little", signed=True))
         except (struct.error, OverflowError):
             pass  # The general way rounds it, or says what is wrong.
-    return _converted_slot(name, dtype, cast(float, value))
+    number = cast(float, value)
+    if isinstance(number, float | np.generic) and not number:  # The cache takes -0.0 for 0.0.
+        return _converted_slot.__wrapped__(name, dtype, number)
+    return _converted_slot(name, dtype, number)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def _converted_slot(name: str, dtype: DType, value: Any) -> Slot:
     code = host_layout.as_codes(host_layout.convert([value], dtype, name), dtype)
     return Slot(None, int(code.astype(np.uint64).view(np.int64)[0]))

@@ -24,6 +24,7 @@ from ..._runtime.engine import Engine, require_instance
 from ..._runtime.verbose import verbose
 from ...attrs.attr import Attr
 from . import verbose_info
+from .argument_order import explaining_order
 from .dispatch import Kernels, Policy, location_of
 from .lowering import Lowering
 from .primitive import Primitive
@@ -81,6 +82,10 @@ class Descriptor(abc.ABC):
     """The inputs that may be the very same memory as an output, beside post-op operands."""
     _check_call: Callable[[Mapping[str, Any]], None] | None = None
     """A method, if any, that checks the numbers of each call once their types are known good."""
+
+    def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):
+            cls.__init__ = explaining_order(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(
         self,
