@@ -5,7 +5,7 @@ RUNTIME ?= cpu
 PROMPT ?= The three primary colours are
 BIN := .venv/bin
 
-.PHONY: demo demo-layer test lint
+.PHONY: demo demo-layer test test-floors lint
 .PRECIOUS: .venv/has-%
 
 # The prompt goes through the environment, unexpanded, so that it may hold quotes and dollars.
@@ -18,6 +18,17 @@ demo-layer: .venv/has-$(RUNTIME) .venv/has-demo
 
 test: .venv/has-$(RUNTIME) .venv/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(TESTS)
+
+# A short part of the tests, on the oldest dependencies that pyproject.toml allows.
+FLOORS := build/floors
+test-floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(PYTHON) .ci/floors.py > $(FLOORS)/constraints.txt
+	$(FLOORS)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint $(FLOORS)/constraints.txt --editable ".[$(RUNTIME)]" hypothesis pytest
+	$(FLOORS)/bin/python -m pytest -q tests/attrs tests/codegen tests/core \
+		tests/primitives/test_one_shot.py tests/primitives/test_signed_zeros.py \
+		tests/runtime/test_devices.py tests/runtime/test_pool.py tests/runtime/test_streams.py
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Finding devices, adopting the caller's OpenCL objects, and fork."""
 
+import importlib.metadata
 import os
 from types import SimpleNamespace
 
@@ -199,3 +200,9 @@ def test_objects_of_another_context_are_refused(engine, stream):
     ):
         with pytest.raises(dnn.InvalidArguments, match=r"another (engine's )?context"):
             action()
+
+
+def test_the_runtime_of_the_cpu_extra_is_found_where_it_is_installed():
+    is_installed = any(importlib.metadata.distributions(name="intel-opencl-rt"))
+    is_found = any(device.platform.name == "Intel(R) OpenCL" for device in dnn.devices())
+    assert is_found or not is_installed
