@@ -1,5 +1,6 @@
 """A checkpoint on disk."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,17 +8,32 @@ from typing import Any
 
 from .. import Error, InvalidArguments
 from ._checks import Array, mapping, reading
-from ._gguf import GgufFile
-from ._onnx import OnnxFile
+from ._gguf_file import GgufFiles
+from ._onnx_file import OnnxFile
 from ._safetensors import SafetensorsFiles
 from ._tensor_file import TensorFile
 from ._weights import QuantizedWeights
 
 
+class _Names(tuple[str, ...]):
+    """A tuple whose `in` takes constant time, as loaders ask it once for each layer."""
+
+    @functools.cached_property
+    def _members(self) -> frozenset[str]:
+        return frozenset(self)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._members
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
 class Checkpoint:
     """A .safetensors, .gguf or .onnx file, or a model's folder of safetensors shards.
 
-    `quantization_config` adds to or corrects the settings found beside safetensors files.
+    `quantization_config` adds to or corrects the settings found beside safetensors files. For
+    GGUF it takes {"interleaved_rope": True}, which keeps the q and k rows in the file's order.
     """
 
     def __init__(
@@ -27,19 +43,24 @@ class Checkpoint:
             self._path = path = Path(path).expanduser()
             if not path.exists():
                 raise InvalidArguments(f"there is no file or folder {path}")
+            is_folder = path.is_dir()
+        overrides = {} if quantization_config is None else quantization_config
+        overrides = dict(mapping("quantization_config", overrides))
         suffix = path.suffix.lower()
         self._file: TensorFile
-        if path.is_dir() or suffix == ".safetensors":
-            overrides = mapping("quantization_config", quantization_config or {})
+        if is_folder or suffix == ".safetensors":
             self._file = SafetensorsFiles(path, overrides)
-        elif suffix not in (".gguf", ".onnx"):
+        elif suffix == ".gguf":
+            self._file = GgufFiles(path, overrides)
+        elif suffix != ".onnx":
             raise InvalidArguments(
                 f"{path} must be a folder, or a .safetensors, .gguf or .onnx file"
             )
-        elif quantization_config:
+        elif overrides:
             raise InvalidArguments(f"quantization_config is for safetensors, not for {path}")
         else:
-            self._file = GgufFile(path) if suffix == ".gguf" else OnnxFile(path)
+            self._file = OnnxFile(path)
+        self._names, self._layers = _Names(self._file.entries), _Names(self._file.layers)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -49,12 +70,12 @@ class Checkpoint:
     @property
     def names(self) -> tuple[str, ...]:
         """The names that `tensor` takes."""
-        return tuple(self._file.entries)
+        return self._names
 
     @property
     def layers(self) -> tuple[str, ...]:
         """The names that `layer` takes."""
-        return self._file.layers
+        return self._layers
 
     def tensor(self, name: str) -> Array:
         """A tensor in its stored type, bfloat16 included. GGUF's block types come as float32."""
@@ -66,6 +87,8 @@ class Checkpoint:
     def layer(self, name: str) -> QuantizedWeights:
         """A quantized layer, with its bias."""
         try:
+            if not isinstance(name, str):
+                raise InvalidArguments(f"name must be a string, not {type(name).__name__}")
             return self._file.layer(name)
         except Error as error:
             raise type(error)(f"{self._path}, layer {name!r}: {error}") from error.__cause__

@@ -1,6 +1,7 @@
 """Checks of the arrays and settings that come from a file."""
 
 import contextlib
+import difflib
 import numbers
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from .. import DType, Error, InvalidArguments, Unimplemented
 
 Array = NDArray[Any]
 FLOATS = tuple(DType(name).numpy for name in ("f32", "f16", "bf16", "f64"))
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 1 << 13, 1 << 19
 
 
 def tensor(name: str, value: Any, dtypes: Collection[Any], shape: tuple[int | str, ...]) -> Array:
@@ -56,6 +58,13 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def row_slices(rows: int, columns: int) -> Iterator[slice]:
+    """A matrix in parts whose temporaries are small beside it. Each starts at a multiple of 8."""
+    elements = min(max(rows * columns // 32, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    step = 8 * max(1, elements // columns // 8)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
 def supported(name: str, value: Any, choices: Collection[str]) -> str:
     """`value` in the spelling that `choices` have."""
     for choice in choices:
@@ -68,6 +77,13 @@ def mapping(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InvalidArguments(f"{name}={value!r} must map names to values")
     return value
+
+
+def require_name(kind: str, name: object, names: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in names:
+        nearest = difflib.get_close_matches(str(name), list(map(str, names)), cutoff=0)
+        hint = f"; the nearest names are {', '.join(map(repr, nearest))}" if nearest else ""
+        raise InvalidArguments(f"there is no {kind} {name!r}{hint}")
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """From the unsigned bit fields that GPTQ, AWQ, compressed-tensors and ONNX store, to weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .. import DType, InvalidArguments, Unimplemented
-from ._checks import Array, ceil_div, count, tensor
+from ._checks import Array, ceil_div, count, row_slices, tensor
 from ._weights import QuantizedWeights
 
 _FAST_GROUP = 32
@@ -22,12 +23,16 @@ def field_width(bits: Any) -> int:
 def unpack(words: Array, bits: int) -> Array:
     """The fields of each word along the last axis, lowest first, one to a byte."""
     octets = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8)
-    fields = [octets >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(fields, axis=-1).reshape(*words.shape[:-1], -1)
+    fields = np.empty((*octets.shape, 8 // bits), np.uint8)
+    for index in range(8 // bits):
+        np.right_shift(octets, index * bits, out=fields[..., index])
+    fields &= (1 << bits) - 1
+    return fields.reshape(*words.shape[:-1], octets.shape[-1] * 8 // bits)
 
 
 def from_codes(
-    codes: Array,
+    read_codes: Callable[[slice], Array],
+    features: int,
     scales: Array,
     zeros: Array | None,
     *,
@@ -36,28 +41,38 @@ def from_codes(
     g_idx: Array | None,
     bias: Array | None,
 ) -> QuantizedWeights:
-    """`codes` are [OC, IC]. Absent `zeros` are the middle code; float ones are kept as they are."""
-    middle = 1 << bits - 1
+    """`read_codes` unpacks some rows of [OC, IC]; any columns past `features` are padding.
+
+    Absent `zeros` are the middle code; float ones are kept as they are.
+    """
+    middle, width = 1 << bits - 1, max(bits, 4)
     if zeros is not None and (zeros == middle).all():
         zeros = None  # Signed values say the same, and the kernel reads less.
-    order = None
+    order, fillers = None, np.empty(0, np.intp)
     if g_idx is not None:
-        g_idx = _checked_groups(g_idx, codes.shape[1], scales.shape[1])
+        g_idx = _checked_groups(g_idx, features, scales.shape[1])
         group_size, groups, order, is_filler = _contiguous_groups(g_idx, group_size)
-        scales, zeros = scales[:, groups], None if zeros is None else zeros[:, groups]
-        codes = codes.take(order, axis=1)
-        if is_filler.any():
-            neutral = middle if zeros is None else _filler_codes(zeros, is_filler, group_size)
-            codes[:, is_filler] = neutral
-        if np.array_equal(order, np.arange(len(g_idx))):
+        if not np.array_equal(groups, np.arange(scales.shape[1])):
+            scales, zeros = scales[:, groups], None if zeros is None else zeros[:, groups]
+        fillers = np.flatnonzero(is_filler)
+        if fillers.size and zeros is not None and zeros.dtype != np.uint8:
+            raise Unimplemented("g_idx has uneven groups, which need integer zero points")
+        if np.array_equal(order, np.arange(features)):
             order = None
-    dtype = DType(f"{'s' if zeros is None else 'u'}{max(bits, 4)}").numpy
-    if zeros is None:
-        codes = (codes - np.uint8(middle)).view(np.int8)
-    elif zeros.dtype == np.uint8:
+    values = np.empty((len(scales), features if order is None else len(order)), np.uint8)
+    for rows in row_slices(*values.shape):
+        part, codes = values[rows], read_codes(rows)
+        part[:] = codes[:, :features] if order is None else codes.take(order, axis=1)
+        # A code that equals its zero point is a weight of 0.
+        part[:, fillers] = middle if zeros is None else zeros[rows, fillers // group_size]
+        if zeros is None:
+            part -= middle
+            part &= (1 << width) - 1
+    dtype = DType(f"{'s' if zeros is None else 'u'}{width}").numpy
+    if zeros is not None and zeros.dtype == np.uint8:
         zeros = zeros.astype(dtype)
     return QuantizedWeights(
-        codes.astype(dtype), scales, zeros, group_size=group_size, bias=bias, input_order=order
+        values.view(dtype), scales, zeros, group_size=group_size, bias=bias, input_order=order
     )
 
 
@@ -90,10 +105,3 @@ def _contiguous_groups(g_idx: Array, group_size: int) -> tuple[int, Array, Array
     # Fillers borrow the inputs that follow. One input repeated would pile up rounding errors.
     order = by_group.take(starts[owner] + place, mode="wrap")
     return _FAST_GROUP, used.repeat(runs), order, place >= sizes[owner]
-
-
-def _filler_codes(zeros: Array, is_filler: Array, group_size: int) -> Array:
-    """A code that equals its zero point is a weight of 0."""
-    if zeros.dtype != np.uint8:
-        raise Unimplemented("g_idx has uneven groups, which need integer zero points")
-    return zeros[:, np.flatnonzero(is_filler) // group_size]

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from .. import Attr, InvalidArguments, MemoryDesc
+from .. import InvalidArguments, MemoryDesc
 from ._checks import FLOATS, Array, tensor
 from ._layer_weights import LayerWeights
 
@@ -34,9 +34,6 @@ class FloatWeights(LayerWeights):
     @property
     def desc(self) -> MemoryDesc:
         return MemoryDesc(self.values.shape, self.dtype, "any")
-
-    def attr(self, **settings: Any) -> Attr:
-        return Attr(**settings)
 
     def dequantize(self) -> Array:
         return self.values.astype(self.dtype.numpy).astype(np.float32)

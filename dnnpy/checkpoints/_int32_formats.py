@@ -55,9 +55,15 @@ def from_gptq(
             f"qzeros hold {mixed_up} when read as checkpoint_format={version!r}, but symmetric "
             f"weights have {middle}: the checkpoint is mislabelled, and its format is {other!r}"
         )
-    codes = unpack(qweight.T, bits)[:, :features]
     return from_codes(
-        codes, scales.T, zeros.T, bits=bits, group_size=length, g_idx=g_idx, bias=bias
+        lambda rows: unpack(qweight.T[rows], bits),
+        features,
+        scales.T,
+        zeros.T,
+        bits=bits,
+        group_size=length,
+        g_idx=g_idx,
+        bias=bias,
     )
 
 
@@ -87,11 +93,22 @@ def from_awq(
     length = group_length(group_size, features)
     groups = ceil_div(features, length)
     scales = tensor("scales", scales, FLOATS, (groups, words * 8))
-    codes, zeros = (
-        unpack(packed, 4).reshape(-1, words, 8)[..., _AWQ_FIELD_OF_COLUMN].reshape(-1, words * 8)
-        for packed in (qweight, tensor("qzeros", qzeros, _WORDS, (groups, words)))
+    zeros = _awq_columns(tensor("qzeros", qzeros, _WORDS, (groups, words)))
+    return from_codes(
+        lambda rows: _awq_columns(qweight[:, rows.start // 8 : rows.stop // 8]).T,
+        features,
+        scales.T,
+        zeros.T,
+        bits=4,
+        group_size=length,
+        g_idx=None,
+        bias=bias,
     )
-    return from_codes(codes.T, scales.T, zeros.T, bits=4, group_size=length, g_idx=None, bias=bias)
+
+
+def _awq_columns(words: Array) -> Array:
+    fields = unpack(words, 4).reshape(-1, 8)
+    return fields.take(_AWQ_FIELD_OF_COLUMN, axis=1).reshape(len(words), -1)
 
 
 def from_compressed_tensors(
@@ -125,9 +142,15 @@ def from_compressed_tensors(
     elif zeros is not None:
         shape = (ceil_div(outputs, per_word), scales.shape[1])
         zeros = unpack(tensor("weight_zero_point", zeros, _WORDS, shape).T, bits).T[:outputs]
-    codes = unpack(packed, bits)[:, :features]
     return from_codes(
-        codes, scales, zeros, bits=bits, group_size=length, g_idx=weight_g_idx, bias=bias
+        lambda rows: unpack(packed[rows], bits),
+        features,
+        scales,
+        zeros,
+        bits=bits,
+        group_size=length,
+        g_idx=weight_g_idx,
+        bias=bias,
     )
 
 

@@ -1,12 +1,24 @@
 """What float and quantized weights share: the way from the host to a fully connected layer."""
 
 import abc
+import inspect
 from typing import Any
 
-from .. import Attr, Descriptor, InvalidArguments, Memory, MemoryDesc, Stream, reorder
-from ._checks import Array
+from .. import (
+    Attr,
+    Descriptor,
+    FullyConnectedBackwardDataDesc,
+    FullyConnectedDesc,
+    InvalidArguments,
+    Memory,
+    MemoryDesc,
+    Stream,
+    reorder,
+)
+from ._checks import Array, require_name
 
 _PARAMETERS = {"weights_scales": "scales", "weights_zero_points": "zero_points", "bias": "bias"}
+_ATTR_SETTINGS = tuple(inspect.signature(Attr).parameters)
 
 
 class LayerWeights(abc.ABC):
@@ -19,9 +31,14 @@ class LayerWeights(abc.ABC):
     def desc(self) -> MemoryDesc:
         """The `weights` of a FullyConnectedDesc, with the layout left to the kernel."""
 
-    @abc.abstractmethod
     def attr(self, **settings: Any) -> Attr:
-        """The `attr` of a FullyConnectedDesc. `settings` are Attr's, such as `post_ops`."""
+        """The `attr` of a FullyConnectedDesc. `settings` are Attr's, such as `post_ops`.
+
+        The weights' scales and zero points join those that `settings` give for other arguments.
+        """
+        for name in settings:
+            require_name("setting of dnnpy.Attr", name, _ATTR_SETTINGS)
+        return Attr(**settings)
 
     @abc.abstractmethod
     def dequantize(self) -> Array:
@@ -45,6 +62,8 @@ class LayerWeights(abc.ABC):
 
         Weights with an `input_order` need `src_is_reordered`, the caller's promise to apply it.
         """
+        if not isinstance(stream, Stream):
+            raise InvalidArguments(f"stream must be a dnnpy.Stream, not {type(stream).__name__}")
         if self.input_order is not None and not src_is_reordered:
             raise InvalidArguments(
                 "these weights are in activation order: give the layer x[..., input_order] as its "
@@ -65,9 +84,10 @@ class LayerWeights(abc.ABC):
 
     def _check_described_by(self, descriptor: Descriptor) -> None:
         """A descriptor made for other weights would run, and give wrong results."""
-        if not isinstance(descriptor, Descriptor):
+        if not isinstance(descriptor, FullyConnectedDesc | FullyConnectedBackwardDataDesc):
             raise InvalidArguments(
-                f"descriptor must be a dnnpy.FullyConnectedDesc, not {type(descriptor).__name__}"
+                f"descriptor must be a dnnpy.FullyConnectedDesc, not {type(descriptor).__name__}: "
+                "these weights are [OC, IC], for x @ weights.T"
             )
         advice = "describe the layer with their desc, bias_desc and attr()"
         for name, array in self._arguments().items():

@@ -6,10 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from .. import DType, InvalidArguments, MemoryDesc
-from ._checks import FLOATS, Array, ceil_div, finite, group_length, tensor
+from ._checks import FLOATS, Array, ceil_div, finite, group_length, row_slices, tensor
 from ._weights import QuantizedWeights
-
-_ELEMENTS_AT_ONCE = 1 << 20
 
 
 def quantize(
@@ -35,8 +33,7 @@ def quantize(
     limits = ml_dtypes.iinfo(dtype.numpy)
     signed = limits.min < 0
 
-    step = ceil_div(_ELEMENTS_AT_ONCE, features)
-    for rows in (slice(start, start + step) for start in range(0, outputs, step)):
+    for rows in row_slices(outputs, features):
         # Every range includes 0, so padding the last group with zeros changes nothing.
         block = np.pad(weights[rows].astype(np.float64), ((0, 0), (0, -features % length)))
         block = block.reshape(len(block), groups, length)

@@ -1,22 +1,34 @@
-"""Safetensors files, and the quantization_config that says how to read their layers."""
+"""A safetensors file, or a model's folder of them."""
 
+import functools
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import InvalidArguments, Unimplemented
-from ._checks import Array, mapping, reading, supported
-from ._int32_formats import from_awq, from_compressed_tensors, from_gptq
-from ._tensor_file import TensorFile, require_name
+import ml_dtypes
+import numpy as np
+
+from .. import InvalidArguments
+from ._act_scales import ActScales
+from ._checks import Array, mapping, reading, require_name
+from ._codes import unpack
+from ._schemes import Scheme, scheme_of
+from ._settings import Settings, check_overrides, find_settings, read_json
+from ._tensor_file import TensorFile
 from ._weights import QuantizedWeights
 
 _PACKED_NAMES = ("qweight", "weight_packed")
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""Where the quantizers keep their settings, besides config.json or instead of it."""
-
-Settings = Mapping[str, Any]
+_SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", re.IGNORECASE)
+_SMALL_FLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F4": ml_dtypes.float4_e2m1fn,
+}
+"""safetensors checks these, but cannot give them to numpy."""
 
 
 class SafetensorsFiles(TensorFile):
@@ -24,143 +36,116 @@ class SafetensorsFiles(TensorFile):
         self._folder = path if path.is_dir() else path.parent
         self._overrides = overrides
         self.entries = {}
-        for file in _shards(path) if path.is_dir() else [path]:
-            with reading(file):
-                from safetensors import safe_open
-
-                handle: Any = safe_open(file, "numpy")
-            for name in handle.keys():  # noqa: SIM118
+        index = _index(self._folder) if path.is_dir() or _SHARD_NAME.fullmatch(path.name) else {}
+        for file in _shards(path, index) if path.is_dir() else [path]:
+            shard = _Shard(file)
+            for name in shard.names:
                 if name in self.entries:
                     raise InvalidArguments(
-                        f"tensor {name!r} is in both {self.entries[name][0]} and {file}: name the "
-                        "file to read"
+                        f"tensor {name!r} is in both {self.entries[name][0].path} and {file}: "
+                        "name the file to read"
                     )
-                self.entries[name] = file, handle, name
-        parts = (name.rpartition(".") for name in self.entries)
-        self.layers = tuple(layer for layer, _, last in parts if last in _PACKED_NAMES)
+                self.entries[name] = shard, name
+        self._unread = {
+            name.rpartition(".")[0]: f"{name!r} in {file}"
+            for name, file in index.items()
+            if name not in self.entries
+        }
+        split = (name.rpartition(".") for name in self.entries)
+        self.layers = dict.fromkeys(layer for layer, _, last in split if last in _PACKED_NAMES)
+        check_overrides(self._folder, overrides)
 
     def config(self) -> dict[str, Any]:
-        return _json(self._folder / "config.json")
+        return read_json(self._folder / "config.json")
 
-    def _read(self, entry: Any) -> Array:
-        _, handle, name = entry
-        array: Array = handle.get_tensor(name)
+    def decode(self, entry: Any) -> Array:
+        shard, name = entry
+        array: Array = shard.read(name)
         return array
 
     def layer(self, name: str) -> QuantizedWeights:
-        prefix = f"{name}."
-        parts = {other.removeprefix(prefix) for other in self.entries if other.startswith(prefix)}
+        parts = set(self.parts.get(name, ()))
         if parts - {"bias"} == {"weight"}:
             raise InvalidArguments(
                 f"it is not quantized: read tensor('{name}.weight'), and give it to quantize()"
             )
         if "weight" not in parts:  # Else it is in another scheme, which the settings will name.
             require_name("quantized layer", name, self.layers)
-        settings = self._settings()
-        method = supported("quant_method", _required(settings, "quant_method"), _IMPORTERS)
-        return _IMPORTERS[method](self, name, settings)
+        parent = name.rpartition(".")[0]
+        for module in (name, f"{parent}.act", f"{parent}.gelu_impl"):
+            if module in self._unread:
+                raise InvalidArguments(
+                    f"the index lists {self._unread[module]}, which was not read: open the folder "
+                    "with all its shards"
+                )
+        weights = self._scheme.read(name)
+        if self._overrides.get("fold_act_scales", True):
+            return self._act_scales.fold(name, weights)
+        return weights
 
-    def _settings(self) -> Settings:
-        found: dict[str, Any] = {}
-        for file, method in _SIDE_FILES.items():
-            if side := _json(self._folder / file):
-                found = {"quant_method": method, **side}
-        in_config = self.config().get("quantization_config") or {}
-        return {**found, **mapping("quantization_config", in_config), **self._overrides}
+    @functools.cached_property
+    def _scheme(self) -> Scheme:
+        return scheme_of(self, find_settings(self._folder, self._overrides))
+
+    @functools.cached_property
+    def _act_scales(self) -> ActScales:
+        return ActScales(self)
 
 
-def _shards(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        with reading(path):
+            from safetensors import safe_open
+
+            self.path = path.absolute()
+            self._handle: Any = safe_open(path, "numpy")
+            self.names: list[str] = self._handle.keys()
+
+    def read(self, name: str) -> Array:
+        kind = self._handle.get_slice(name).get_dtype()
+        if kind not in _SMALL_FLOATS:
+            return np.asarray(self._handle.get_tensor(name))
+        start, header = self._header
+        begin, end = header[name]["data_offsets"]
+        array: Array = np.fromfile(self.path, np.uint8, end - begin, offset=start + begin)
+        if kind == "F4":
+            array = unpack(array, 4)
+        array = array.view(_SMALL_FLOATS[kind])
+        return array.reshape(header[name]["shape"])
+
+    @functools.cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        """Where the data starts, and each tensor's place in it."""
+        with self.path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            return 8 + length, json.loads(file.read(length))
+
+
+def _index(folder: Path) -> Settings:
+    path = folder / "model.safetensors.index.json"
+    index = read_json(path)
+    return mapping(f"{path}: weight_map", index.get("weight_map")) if path.exists() else {}
+
+
+def _shards(folder: Path, index: Settings) -> list[Path]:
     with reading(folder):
-        if index.exists():
-            weight_map = mapping(f"{index}: weight_map", _json(index).get("weight_map"))
-            files = {folder / file for file in weight_map.values()}
-        else:
-            files = {f for f in folder.glob("[!.]*") if f.suffix.lower() == ".safetensors"}
+        files = {folder / file for file in index.values()} or {
+            file for file in folder.glob("[!.]*") if file.suffix.lower() == ".safetensors"
+        }
     if not files:
         raise InvalidArguments(
             f"{folder} has no .safetensors file; for a .gguf or .onnx model, name the file"
         )
+    if not index:
+        _require_all_shards({file.name for file in files}, folder)
     return sorted(files)
 
 
-def _json(path: Path) -> dict[str, Any]:
-    with reading(path):
-        return dict(mapping(str(path), json.loads(path.read_bytes()))) if path.exists() else {}
-
-
-def _required(settings: Settings, *spellings: str) -> Any:
-    for key in spellings:
-        if key in settings:
-            return settings[key]
-    raise InvalidArguments(
-        f"{spellings[0]} is not set: it belongs in the quantization_config of config.json, or in "
-        "Checkpoint's argument of that name"
-    )
-
-
-def _gptq(files: TensorFile, name: str, settings: Settings) -> QuantizedWeights:
-    default = "marlin" if settings.get("is_marlin_format") else "gptq"
-    is_scattered = settings.get("desc_act") and not settings.get("static_groups")
-    return from_gptq(
-        files.read(f"{name}.qweight"),
-        files.read(f"{name}.qzeros"),
-        files.read(f"{name}.scales"),
-        _read_if(files, f"{name}.g_idx", is_scattered),
-        checkpoint_format=settings.get("checkpoint_format") or settings.get("format") or default,
-        group_size=_required(settings, "group_size"),
-        bits=_required(settings, "bits"),
-        sym=bool(settings.get("sym")),
-        bias=files.optional(f"{name}.bias"),
-    )
-
-
-def _awq(files: TensorFile, name: str, settings: Settings) -> QuantizedWeights:
-    supported("version", settings.get("version") or settings.get("format") or "gemm", ("gemm",))
-    if (bits := _required(settings, "bits", "w_bit")) != 4:
-        raise Unimplemented(f"bits={bits!r} is not supported for AWQ, only 4")
-    return from_awq(
-        files.read(f"{name}.qweight"),
-        files.read(f"{name}.qzeros"),
-        files.read(f"{name}.scales"),
-        group_size=_required(settings, "group_size", "q_group_size"),
-        bias=files.optional(f"{name}.bias"),
-    )
-
-
-def _compressed_tensors(files: TensorFile, name: str, settings: Settings) -> QuantizedWeights:
-    if settings.get("transform_config"):
-        raise Unimplemented("transform_config is set, and rotated weights are not supported")
-    group = _config_group(name, mapping("config_groups", _required(settings, "config_groups")))
-    supported("format", group.get("format") or _required(settings, "format"), ("pack-quantized",))
-    scheme = mapping("weights", _required(group, "weights"))
-    supported("type", scheme.get("type", "int"), ("int",))
-    supported("strategy", scheme.get("strategy") or "group", ("group", "channel", "tensor"))
-    return from_compressed_tensors(
-        files.read(f"{name}.weight_packed"),
-        files.read(f"{name}.weight_scale"),
-        files.read(f"{name}.weight_shape"),
-        _read_if(files, f"{name}.weight_zero_point", not scheme.get("symmetric", True)),
-        _read_if(files, f"{name}.weight_g_idx", scheme.get("actorder") in ("group", True)),
-        group_size=scheme.get("group_size"),
-        bits=_required(scheme, "num_bits"),
-        bias=files.optional(f"{name}.bias"),
-    )
-
-
-def _read_if(files: TensorFile, name: str, is_required: object) -> Array | None:
-    return files.read(name) if is_required else files.optional(name)
-
-
-def _config_group(name: str, groups: Settings) -> Settings:
-    """The group that targets the layer: by its name, else by a pattern, else by its class."""
-    with reading("the targets of config_groups"):
-        targets = {target: group for group in groups.values() for target in group["targets"]}
-        patterns = [t for t in sorted(targets) if t.startswith("re:") and re.match(t[3:], name)]
-    for target in (name, *patterns, "Linear"):
-        if target in targets:
-            return mapping("a config group", targets[target])
-    raise InvalidArguments(f"none of the targets in config_groups matches it: {list(targets)}")
-
-
-_IMPORTERS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
+def _require_all_shards(names: set[str], folder: Path) -> None:
+    """Without an index, the shards' names say how many there are."""
+    matches = [match for name in names if (match := _SHARD_NAME.fullmatch(name))]
+    for stem, ending, total in {match.group(1, 3, 4) for match in matches}:
+        numbers = {int(match[2]) for match in matches if match.group(1, 3) == (stem, ending)}
+        if len(numbers) < int(total):
+            lost = min(set(range(1, int(total) + 1)) - numbers)
+            raise InvalidArguments(f"{folder / f'{stem}{lost:05}{ending}'} is missing")

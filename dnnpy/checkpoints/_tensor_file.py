@@ -1,19 +1,20 @@
 """What the readers of safetensors, GGUF and ONNX files share."""
 
 import abc
-import difflib
+import functools
 from collections.abc import Collection
 from typing import Any
 
-from .. import InvalidArguments
-from ._checks import Array, reading
+from .. import Unimplemented
+from ._checks import Array, reading, require_name
 from ._weights import QuantizedWeights
 
 
 class TensorFile(abc.ABC):
     entries: dict[str, Any]
     """For each tensor's name, the file library's handle."""
-    layers: tuple[str, ...]
+    layers: dict[str, Any]
+    """For each quantized layer's name, what the reader needs to find it."""
 
     @abc.abstractmethod
     def config(self) -> dict[str, Any]: ...
@@ -22,7 +23,7 @@ class TensorFile(abc.ABC):
     def layer(self, name: str) -> QuantizedWeights: ...
 
     @abc.abstractmethod
-    def _read(self, entry: Any) -> Array: ...
+    def decode(self, entry: Any) -> Array: ...
 
     def entry(self, name: str) -> Any:
         require_name("tensor", name, self.entries)
@@ -30,14 +31,27 @@ class TensorFile(abc.ABC):
 
     def read(self, name: str) -> Array:
         with reading(f"tensor {name!r}"):
-            return self._read(self.entry(name))
+            return self.decode(self.entry(name))
 
     def optional(self, name: str) -> Array | None:
         return self.read(name) if name in self.entries else None
 
+    @functools.cached_property
+    def parts(self) -> dict[str, list[str]]:
+        """The tensors of each module, without its name. A layer owns its submodules' too."""
+        parts: dict[str, list[str]] = {}
+        for name in self.entries:
+            owner = module = name.rpartition(".")[0]
+            while owner and owner not in self.layers:
+                owner = owner.rpartition(".")[0]
+            owner = owner or module
+            parts.setdefault(owner, []).append(name.removeprefix(f"{owner}."))
+        return parts
 
-def require_name(kind: str, name: str, names: Collection[str]) -> None:
-    if not isinstance(name, str) or name not in names:
-        nearest = difflib.get_close_matches(str(name), list(map(str, names)), cutoff=0)
-        hint = f"; the nearest names are {', '.join(map(repr, nearest))}" if nearest else ""
-        raise InvalidArguments(f"there is no {kind} {name!r}{hint}")
+    def refuse_other_parts(self, layer: str, known: Collection[str]) -> None:
+        for part in self.parts.get(layer, ()):
+            if part not in known:
+                raise Unimplemented(
+                    f"tensor '{layer}.{part}' is not supported, and the layer may be wrong "
+                    "without it"
+                )

@@ -50,9 +50,16 @@ class QuantizedWeights(LayerWeights):
         return MemoryDesc(self.values.shape, self.values.dtype, "any")
 
     def attr(self, **settings: Any) -> Attr:
+        given = super().attr(**settings)
         for field, array in (("scales", self.scales), ("zero_points", self.zero_points)):
             if array is not None:
-                settings[field] = {**(settings.get(field) or {}), "weights": self._quant(array)}
+                own = self._quant(array)
+                settings[field] = {"weights": own, **getattr(given, field)}
+                if settings[field]["weights"] != own:
+                    raise InvalidArguments(
+                        f"{field}['weights'] is {settings[field]['weights']}, but these weights "
+                        f"have {own}: leave it out"
+                    )
         return Attr(**settings)
 
     def dequantize(self) -> Array:

@@ -9,7 +9,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from checkpoint_harness import (
+    AWQ,
+    GPTQ,
     pack,
+    packed_config,
+    packed_layer,
     random_awq,
     random_gptq,
     random_nbits,
@@ -22,22 +26,6 @@ from safetensors.numpy import save_file
 
 import dnnpy as dnn
 from dnnpy.checkpoints import Checkpoint, from_awq
-
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
-
-
-def packed_config(format="pack-quantized", targets=("Linear",), **scheme):
-    group = {"targets": targets, "weights": {"num_bits": 4, "group_size": 32, **scheme}}
-    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"g": group}}
-
-
-def packed_layer(bits):
-    return {
-        "weight_packed": pack(np.full((8, 64), 2 ** (bits - 1) + 3), bits),
-        "weight_scale": np.ones((8, 2), ml_dtypes.bfloat16),
-        "weight_shape": np.array([8, 64]),
-    }
 
 
 def test_importing_dnnpy_loads_no_adapter_and_checkpoints_load_no_torch(tmp_path):
@@ -231,3 +219,28 @@ def test_prepacked_onnx_weights_are_refused(tmp_path, rng):
     assert checkpoint.layers == ("up",)
     with pytest.raises(dnn.Unimplemented, match="weight_prepacked=1"):
         checkpoint.layer("up")
+
+
+@pytest.mark.parametrize("dtype", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_8_bit_floats_are_read_as_torch_reads_them(tmp_path, dtype):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_file
+
+    codes = torch.arange(256).to(torch.uint8).view(getattr(torch, f"float8_{dtype}"))
+    tensors = {"a": torch.ones(3), "all": codes.reshape(8, 32), "one": codes[9].clone()}
+    save_file(tensors | {"none": codes[:0].clone()}, tmp_path / "m.safetensors")
+    checkpoint = Checkpoint(tmp_path)
+    assert checkpoint.tensor("none").dtype == getattr(ml_dtypes, f"float8_{dtype}")
+    for name, tensor in tensors.items():
+        assert_array_equal(
+            checkpoint.tensor(name).astype("f4"), tensor.float().numpy(), strict=True
+        )
+
+
+def test_4_bit_floats_are_read_one_to_an_element(tmp_path):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_file
+
+    pairs = torch.tensor([[0x21, 0xF7]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save_file({"w": pairs}, tmp_path / "m.safetensors")
+    assert Checkpoint(tmp_path).tensor("w").astype("f4").tolist() == [[0.5, 1, 6, -6]]

@@ -14,6 +14,7 @@ from checkpoint_harness import (
     save_folder,
     save_gguf,
     save_onnx,
+    with_onnxruntime,
 )
 from numpy.testing import assert_array_equal
 
@@ -64,6 +65,14 @@ def test_act_order_whole_and_sharded(stream, rng, features, shard, is_padded, sy
     check_on_device(stream, layer, weights)
     with pytest.raises(dnn.InvalidArguments, match=r"x\[..., input_order\]"):
         layer.upload(stream, describe(stream.engine, layer))
+
+
+@pytest.mark.parametrize("sym", [False, True])
+def test_a_layer_too_large_to_unpack_at_once(rng, sym):
+    g_idx = rng.permutation(np.arange(512) // 64)[:400]
+    tensors, weights = random_gptq(rng, g_idx, outputs=100, sym=sym)
+    layer = from_gptq(**tensors, checkpoint_format="gptq", group_size=64)
+    assert_array_equal(layer.dequantize(), weights)
 
 
 def test_a_shard_of_ordered_groups_needs_no_input_order(rng):
@@ -119,7 +128,7 @@ def test_awq_column_order():
 def test_awq_against_compressed_tensors(stream, rng):
     torch = pytest.importorskip("torch")
     autoawq = pytest.importorskip("compressed_tensors.entrypoints.convert.converters.autoawq")
-    judge, tensors = autoawq.AutoAWQConverter, random_awq(rng)
+    judge, tensors = autoawq.AutoAWQConverter, random_awq(rng, 512, 40)
     unpacked = judge.unpack_awq(*(torch.tensor(tensors[n]) for n in ("qweight", "qzeros")), 4)
     codes, zeros = (part.numpy() & 15 for part in judge.reverse_awq_order(*unpacked, 4))
     weights = ((codes - zeros.repeat(32, 0)) * tensors["scales"].astype(float).repeat(32, 0)).T
@@ -196,12 +205,6 @@ def test_mxfp4_has_its_whole_range_of_scales():
     data[1, 0] = 255
     with pytest.raises(dnn.InvalidArguments, match=r"scales\[1, 0\] is nan"):
         from_gguf(data, "MXFP4")
-
-
-def with_onnxruntime(path, x):
-    runtime = pytest.importorskip("onnxruntime")
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run(None, {"x": x.astype(np.float32)})[0]
 
 
 @pytest.mark.parametrize("flat", [False, True])

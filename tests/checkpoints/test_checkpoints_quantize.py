@@ -56,6 +56,33 @@ def test_attr_keeps_the_callers_settings(rng):
 
 
 @pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"scales": dnn.Quant()}, "scales=.* must map argument names"),
+        ({"scales": np.ones(4)}, "scales=.* must map argument names"),
+        ({"zero_points": [1]}, "zero_points=.* must map argument names"),
+        ({"scales": {"weights": dnn.Quant()}}, r"scales\['weights'\] is .* leave it out"),
+        ({"postops": []}, "'postops'; the nearest names are 'post_ops'"),
+    ],
+)
+def test_attr_names_a_setting_that_it_cannot_merge(rng, settings, message):
+    layer = quantize(rng.random((4, 64)))
+    assert layer.attr(scales=layer.attr().scales) == layer.attr()
+    with pytest.raises(dnn.InvalidArguments, match=message):
+        layer.attr(**settings)
+
+
+@pytest.mark.parametrize("make", [FloatWeights, lambda floats: quantize(floats, "s8", None)])
+def test_a_matmul_would_transpose_a_square_layer_so_is_refused(stream, rng, make):
+    layer, x = make(rng.random((8, 8), np.float32)), dnn.MemoryDesc((2, 8), "f32")
+    pd = dnn.MatmulDesc(stream.engine, x, layer.desc, x, attr=layer.attr())
+    with pytest.raises(dnn.InvalidArguments, match="FullyConnectedDesc, not MatmulDesc"):
+        layer.upload(stream, pd)
+    with pytest.raises(dnn.InvalidArguments, match=r"must be a dnnpy\.Stream, not Engine"):
+        layer.upload(stream.engine, describe(stream.engine, layer))
+
+
+@pytest.mark.parametrize(
     ("weights", "settings", "message"),
     [
         (np.ones(4), {}, r"weights has shape \[4\], but needs \[OC, IC\]"),

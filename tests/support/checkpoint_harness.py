@@ -2,11 +2,15 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import dnnpy as dnn
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 
 
 def describe(engine, layer, rows=3, dtype="f32"):
@@ -74,6 +78,19 @@ def random_awq(rng, features=64, outputs=24):
     return dict(zip(("qweight", "qzeros", "scales"), (*words, scales), strict=True))
 
 
+def packed_config(format="pack-quantized", targets=("Linear",), **scheme):
+    group = {"targets": targets, "weights": {"num_bits": 4, "group_size": 32, **scheme}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"g": group}}
+
+
+def packed_layer(bits):
+    return {
+        "weight_packed": pack(np.full((8, 64), 2 ** (bits - 1) + 3), bits),
+        "weight_scale": np.ones((8, 2), ml_dtypes.bfloat16),
+        "weight_shape": np.array([8, 64]),
+    }
+
+
 def save_folder(folder, layers, config):
     """Writes a model's folder, from {layer: {part: array}} and a quantization_config."""
     tensors = {f"{name}.{part}": a for name, parts in layers.items() for part, a in parts.items()}
@@ -82,10 +99,12 @@ def save_folder(folder, layers, config):
     return folder
 
 
-def save_gguf(path, tensors, **settings):
-    """`tensors` maps names to floats, or to (bytes, type name)."""
+def save_gguf(path, tensors, architecture="llama", heads=(), **settings):
+    """`tensors` maps names to floats, or to (bytes, type name). `heads` counts q's, then k's."""
     gguf = pytest.importorskip("gguf")
-    writer = gguf.GGUFWriter(path, "llama", **settings)
+    writer = gguf.GGUFWriter(path, architecture, **settings)
+    for add, count in zip((writer.add_head_count, writer.add_head_count_kv), heads, strict=False):
+        add(count)
     writer.add_array("numbers", [1, 2, 3])
     for name, value in tensors.items():
         data, kind = value if isinstance(value, tuple) else (value, None)
@@ -111,15 +130,23 @@ def random_nbits(rng, bits=4, zeros="packed", K=40, N=5, block_size=16):
     return tensors, {"K": K, "N": N, "block_size": block_size, "bits": bits}
 
 
-def save_onnx(path, tensors, attributes, **settings):
+def save_onnx(path, tensors, attributes, nodes=(), **settings):
+    """`nodes` run first, and may make the MatMulNBits node's inputs."""
     onnx = pytest.importorskip("onnx")
     make = onnx.helper
     slots = ("B", "scales", "zero_points", "g_idx", "bias")
-    inputs = ["x", *(name if name in tensors else "" for name in slots)]
+    given = {*tensors, *(name for node in nodes for name in node.output)}
+    inputs = ["x", *(name if name in given else "" for name in slots)]
     node = make.make_node("MatMulNBits", inputs, ["y"], "up", domain="com.microsoft", **attributes)
     x, y = ([make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy")
     constants = [onnx.numpy_helper.from_array(array, name) for name, array in tensors.items()]
     opsets = [make.make_opsetid("", 21), make.make_opsetid("com.microsoft", 1)]
-    graph = make.make_graph([node], "graph", x, y, constants)
+    graph = make.make_graph([*nodes, node], "graph", x, y, constants)
     onnx.save(make.make_model(graph, opset_imports=opsets, ir_version=10), path, **settings)
     return path
+
+
+def with_onnxruntime(path, x):
+    runtime = pytest.importorskip("onnxruntime")
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(None, {"x": x.astype(np.float32)})[0]
