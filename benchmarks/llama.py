@@ -46,6 +46,8 @@ class RandomLlama(example.Llama):
         embeddings = np.broadcast_to(rng.random(width, "f4") - 0.5, (config["vocab_size"], width))
         checkpoint = SimpleNamespace(
             config=config,
+            names=(),
+            layers=(),
             tensor=lambda name: embeddings if "embed" in name else np.ones(width, np.float16),
         )
         self.noise = dnn.Memory.from_numpy(stream.engine, rng.integers(0, 256, 2**24, np.uint8))

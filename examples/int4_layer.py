@@ -6,13 +6,15 @@ python examples/int4_layer.py [CHECKPOINT] [--tensor NAME] [--rows M] [--group-s
 import argparse
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
 import dnnpy as dnn
 from dnnpy.checkpoints import Checkpoint, quantize
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+sys.path.insert(0, str(Path(__file__).parent))  # runpy does not, as python does for a script.
+from model_download import MODEL, DownloadError, download
 
 
 def main():
@@ -23,7 +25,7 @@ def main():
     parser.add_argument("--group-size", type=positive, default=64, help="(%(default)s)")
     options = parser.parse_args()
 
-    checkpoint = Checkpoint(options.checkpoint or download())
+    checkpoint = Checkpoint(options.checkpoint or download(MODEL))
     name = options.tensor or first_matrix(checkpoint)
     floats = checkpoint.tensor(name)
     weights, quantize_ms = timed(lambda: quantize(floats, "u4", options.group_size))
@@ -72,15 +74,6 @@ def positive(text):
     return int(text)
 
 
-def download():
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(MODEL, "model.safetensors")
-    except Exception as problem:  # The hub's client has no one base class for its errors.
-        sys.exit(f"cannot download {MODEL}: {problem}\nName a safetensors file instead.")
-
-
 def first_matrix(checkpoint):
     for name in sorted(checkpoint.names, key=lambda name: ("gate_proj" not in name, name)):
         tensor = checkpoint.tensor(name)
@@ -111,5 +104,7 @@ def median_ms(function):
 if __name__ == "__main__":
     try:
         main()
+    except DownloadError as problem:
+        sys.exit(f"error: {problem}\nName a safetensors file or a model's folder instead.")
     except dnn.Error as problem:
         sys.exit(f"error: {problem}")

@@ -6,7 +6,6 @@ docs/guides/llama.md walks through this file.
 """
 
 import argparse
-import json
 import math
 import sys
 import time
@@ -18,10 +17,24 @@ import pyopencl as cl
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, MemoryDesc
-from dnnpy.checkpoints import Checkpoint, FloatWeights, quantize, stack
+from dnnpy.checkpoints import Checkpoint
 from dnnpy.post_ops import Binary, Eltwise, Sum
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+sys.path.insert(0, str(Path(__file__).parent))  # runpy does not, as python does for a script.
+from llama_files import (
+    check_tensors,
+    end_tokens,
+    head_name,
+    join,
+    model_folder,
+    read_config,
+    read_embeddings,
+    read_file,
+    read_layer,
+    rope_tables,
+)
+from model_download import MODEL
+
 MOST_ROWS = 128  # A longer prompt is fed in pieces.
 WINDOW_STEP = 64  # Attention reads the cache up to a multiple of this, and masks the excess.
 
@@ -37,7 +50,8 @@ class Llama:
         self.context, self.capacity = context, round_up(context, WINDOW_STEP)
         on_gpu = engine.device.type & cl.device_type.GPU
         self.dtype = dnn.DType("f16" if on_gpu and weights != "f32" else "f32")
-        self.embeddings = checkpoint.tensor("model.embed_tokens.weight")
+        check_tensors(checkpoint, c)
+        self.embeddings = read_embeddings(checkpoint, c)
         require_shape("an embedding", self.embeddings.shape[1:], (c.hidden_size,))
 
         # All layers share the temporaries, which lie in one allocation.
@@ -60,7 +74,7 @@ class Llama:
         self.mix = binder(dnn.MatmulDesc(engine, d.shares, d.values, d.head_mixed))
         self.layers = [self.layer(f"model.layers.{i}.", d) for i in range(c.num_hidden_layers)]
         self.final_norm = self.norm("model.norm", d)
-        head = "model.embed_tokens" if c.tie_word_embeddings else "lm_head"
+        head = head_name(checkpoint, c)
         self.head = self.linear([head], self.descs(1, 1).normed, self.logits.desc)
 
         # One step over the whole cache grows the stream's scratchpad to its final size.
@@ -121,7 +135,8 @@ class Llama:
 
     def linear(self, names, src, dst, *post_ops):
         """One fc for the layers in `names`, stacked, with its weights packed for its kernel."""
-        weights = stack([read_layer(self.checkpoint, name, self.weight_type) for name in names])
+        layers = [read_layer(self.checkpoint, name, self.weight_type) for name in names]
+        weights = join(layers, self.dtype)
         require_shape(" + ".join(names), weights.shape, (dst.dims[1], src.dims[1]))
         attr, bias = weights.attr(post_ops=post_ops), weights.bias_desc
         pd = dnn.FullyConnectedDesc(self.engine, src, weights.desc, dst, bias, attr)
@@ -211,18 +226,6 @@ def binder(descriptor, **weights):
     return lambda **activations: [primitive.bind(**weights, **activations)]
 
 
-def read_layer(checkpoint, name, dtype):
-    """A layer that is stored quantized is kept so. A float one is rounded to `dtype`."""
-    if name in checkpoint.layers:
-        return checkpoint.layer(name)
-    weights = checkpoint.tensor(name + ".weight")
-    bias = checkpoint.tensor(name + ".bias") if name + ".bias" in checkpoint.names else None
-    if dtype in ("f32", "f16"):
-        return FloatWeights(weights, dtype, bias=bias)
-    group_size = max(32, math.gcd(weights.shape[-1], 128)) if dtype == "u4" else None
-    return quantize(weights, dtype, group_size, bias=bias)
-
-
 def require_shape(name, shape, wanted):
     if shape != wanted:
         raise ValueError(f"{name} has shape {shape}, but config.json calls for {wanted}")
@@ -230,79 +233,6 @@ def require_shape(name, shape, wanted):
 
 def round_up(count, step):
     return -(-count // step) * step
-
-
-# The rest is the model's files and the command line: nothing in it is particular to dnnpy.
-
-SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads".split()
-ROPE_SETTINGS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
-
-
-def read_config(given, context):
-    """config.json with its defaults filled in. Raises ValueError for what this file cannot run."""
-    if not given:
-        raise ValueError("config.json is missing or empty")
-    c = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "rope_type": "default"}
-    c["tie_word_embeddings"] = False
-    for settings in (given, given.get("rope_scaling") or given.get("rope_parameters") or {}):
-        c |= {key: value for key, value in settings.items() if value is not None}
-    c["rope_type"] = c.get("type", c["rope_type"])
-    for name, supported in (
-        ("model_type", ("llama", "mistral", "qwen2")),
-        ("hidden_act", ("silu",)),
-        ("rope_type", tuple(ROPE_SETTINGS)),
-    ):
-        if c.get(name) not in supported:
-            raise ValueError(f"unsupported model: {name} is {c.get(name)!r}, not in {supported}")
-    for name in (*SIZES, "rope_theta", *ROPE_SETTINGS[c["rope_type"]]):
-        if not isinstance(c.get(name), int if name in SIZES else int | float) or c[name] <= 0:
-            raise ValueError(f"config.json needs a positive {name}, not {c.get(name)!r}")
-    c.setdefault("num_key_value_heads", c["num_attention_heads"])
-    c.setdefault("head_dim", c["hidden_size"] // c["num_attention_heads"])
-    if c["num_key_value_heads"] < 1 or c["num_attention_heads"] % c["num_key_value_heads"]:
-        raise ValueError("config.json: num_key_value_heads must divide num_attention_heads")
-    limit = c.get("max_position_embeddings", math.inf)
-    if c.get("use_sliding_window", c["model_type"] == "mistral"):
-        limit = min(limit, c.get("sliding_window", limit))
-    if context > limit:
-        raise ValueError(f"the prompt and --max-tokens make {context} tokens; the limit is {limit}")
-    return SimpleNamespace(**c)
-
-
-def rope_tables(c, positions):
-    frequencies = c.rope_theta ** -(np.arange(0, c.head_dim, 2) / c.head_dim)
-    if c.rope_type == "linear":
-        frequencies /= c.factor
-    elif c.rope_type == "llama3":  # Slow waves are stretched, fast ones kept, the rest blended.
-        turns = c.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = np.interp(turns, (c.low_freq_factor, c.high_freq_factor), (0, 1))
-        frequencies *= kept + (1 - kept) / c.factor
-    angles = np.outer(np.arange(positions), frequencies)
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-
-
-def model_folder(name):
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    if folder.exists():
-        raise ValueError("--model takes the folder of config.json and the safetensors, not a file")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
-    except Exception as error:  # The hub's errors have no common base.
-        raise ValueError(f"there is no such folder, and no model to download: {error}") from None
-
-
-def read_file(path, parse):
-    try:
-        return parse(path.read_text("utf-8-sig"))
-    except Exception as error:  # tokenizers raises a bare Exception.
-        raise ValueError(f"cannot read {path.name}: {error}") from None
 
 
 def run(options):
@@ -316,9 +246,7 @@ def run(options):
     tokenizer.no_padding()
     if not (prompt := tokenizer.encode(options.prompt).ids):
         raise ValueError(f"--prompt {options.prompt!r} holds no token")
-    settings = folder / "generation_config.json"
-    settings = read_file(settings, json.loads) if settings.exists() else checkpoint.config
-    ends = np.ravel(settings.get("eos_token_id")).tolist()
+    ends = end_tokens(folder, checkpoint.config)
     stream = dnn.Stream(dnn.Engine())
     model = Llama(stream, checkpoint, options.weights, len(prompt) + options.max_tokens)
 

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from checkpoint_harness import random_gptq
+from safetensors.numpy import load_file, save_file
 
 from dnnpy import Stream
 from dnnpy.checkpoints import Checkpoint
@@ -119,8 +121,6 @@ def test_the_family(stream, tmp_path, settings):
 
 @pytest.mark.parametrize("act_order", [False, True])
 def test_a_gptq_checkpoint_runs_as_stored(stream, tmp_path, rng, act_order):
-    from safetensors.numpy import load_file, save_file
-
     def packed(codes):
         """Eight rows to a word, the first in the lowest bits."""
         return sum(codes[i::8].astype(np.uint32) << 4 * i for i in range(8)).view(np.int32)
@@ -145,6 +145,34 @@ def test_a_gptq_checkpoint_runs_as_stored(stream, tmp_path, rng, act_order):
     files = Checkpoint(tmp_path, {"quant_method": "gptq", "bits": 4, "group_size": 64})
     assert (files.layer("model.layers.1.mlp.up_proj").input_order is not None) == act_order
     assert_same_logits(llama.Llama(stream, files, "f32", 21), theirs, [20, 21])
+
+
+def test_layers_of_one_stack_may_be_stored_differently(stream, tmp_path, rng):
+    theirs = saved_model(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, bits in [("q_proj", 4), ("k_proj", 8)]:
+        name = f"model.layers.1.self_attn.{name}"
+        outputs, inputs = tensors.pop(f"{name}.weight").shape
+        parts, weights = random_gptq(rng, np.arange(inputs) // 64, outputs, bits, sym=True)
+        parts["scales"] = parts["scales"].astype(np.float32) / 2**bits
+        tensors |= {f"{name}.{part}": array for part, array in parts.items()}
+        theirs.get_submodule(name).weight.copy_(torch.from_numpy(weights / 2**bits))
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+    files = Checkpoint(tmp_path, settings | {"dynamic": {"+:.*k_proj": {"bits": 8}}})
+    assert_same_logits(llama.Llama(stream, files, "f32", 21), theirs, [20, 21])
+
+
+@pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight"])
+def test_a_stored_head_is_used_though_the_config_ties_it(stream, tmp_path, dropped):
+    saved_model(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors.pop(dropped, None)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    assert_same_logits(llama.Llama(stream, Checkpoint(tmp_path), "f32", 21), theirs, [20, 21])
 
 
 def test_the_text_equals_that_of_transformers_and_needs_no_torch(tiny):
@@ -217,6 +245,39 @@ def test_a_damaged_or_missing_file_is_named(command, name):
 
 
 @pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_norm.weight",
+        "model.layers.0.self_attn.o_proj.bias",
+        "model.layers.1.mlp.up_proj.weight_scale",
+        "model.norm.bias",
+    ],
+)
+def test_a_tensor_that_would_change_the_result_is_refused(command, name):
+    extra = {name: np.ones(192, np.float32)}
+    save_file(load_file("model.safetensors") | extra, "model.safetensors")
+    assert name in command()
+
+
+def test_harmless_tensors_change_nothing(command):
+    text = command("--max-tokens", "3").splitlines()[0]
+    extra = {
+        "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(16, np.float32),
+        "model.layers.0.self_attn.k_scale": np.ones(1, np.float32),
+    }
+    save_file(load_file("model.safetensors") | extra, "model.safetensors")
+    assert command("--max-tokens", "3").splitlines()[0] == text
+
+
+def test_mistral_has_a_window_unless_it_is_null():
+    config = SIZES | {"model_type": "mistral", "max_position_embeddings": 8192}
+    window = transformers.MistralConfig().sliding_window
+    assert llama.read_config(config | {"sliding_window": None}, window + 1).hidden_size == 192
+    with pytest.raises(ValueError, match=f"the limit is {window}"):
+        llama.read_config(config, window + 1)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
@@ -224,6 +285,11 @@ def test_a_damaged_or_missing_file_is_named(command, name):
         ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "positive factor, not None"),
         ({"model_type": "mistral", "sliding_window": 16}, "41 tokens; the limit is 16"),
+        ({"model_type": "mistral", "sliding_window": 16, "use_sliding_window": False}, "is 16"),
+        ({"rope_scaling": {"type": "linear", "rope_type": "yarn", "factor": 2}}, "is 'yarn'"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "is 'full_attention'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"is_causal": False}, "is_causal is False"),
         ({"hidden_size": None}, "positive hidden_size, not None"),
         ({"hidden_size": 64}, "an embedding has shape (192,), but config.json calls for (64,)"),
         ({"num_key_value_heads": 4}, "must divide"),
