@@ -110,8 +110,7 @@ class _Shard:
         array: Array = np.fromfile(self.path, np.uint8, end - begin, offset=start + begin)
         if kind == "F4":
             array = unpack(array, 4)
-        array = array.view(_SMALL_FLOATS[kind])
-        return array.reshape(header[name]["shape"])
+        return np.asarray(array.view(_SMALL_FLOATS[kind]).reshape(header[name]["shape"]))
 
     @functools.cached_property
     def _header(self) -> tuple[int, dict[str, Any]]:
