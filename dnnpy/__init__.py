@@ -10,15 +10,16 @@ from ._core.errors import DeviceError, Error, InvalidArguments, Unimplemented
 from ._core.extents import RUNTIME
 from ._core.memory_desc import MemoryDesc
 from ._core.version import __version__
-from ._runtime.engine import Engine, Stream
+from ._runtime.engine import Engine
+from ._runtime.interface import Pending
 from ._runtime.memory import Memory
 from ._runtime.opencl.devices import devices
-from ._runtime.opencl.launch import Pending
 from ._runtime.pool import MemoryPool, Pool
+from ._runtime.stream import BoundPrimitive, Recording, Stream
 from ._runtime.verbose import set_verbose
 from .attrs.attr import Attr, Dropout
 from .attrs.quant import Quant
-from .primitives.base.bound import BoundPrimitive
+from .primitives.base.address_call import AddressCall
 from .primitives.base.descriptor import (
     Descriptor,
     get_primitive_cache_capacity,
@@ -46,6 +47,7 @@ from . import blas  # isort: skip
 
 __all__ = [
     "RUNTIME",
+    "AddressCall",
     "Attr",
     "BinaryDesc",
     "BoundPrimitive",
@@ -72,6 +74,7 @@ __all__ = [
     "Pool",
     "Primitive",
     "Quant",
+    "Recording",
     "ReorderDesc",
     "RmsNormDesc",
     "RopeDesc",

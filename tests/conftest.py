@@ -1,3 +1,4 @@
+import functools
 import os
 
 import numpy as np
@@ -10,6 +11,34 @@ _relaxed = {"deadline": None, "suppress_health_check": list(HealthCheck), "datab
 settings.register_profile("quick", max_examples=100, derandomize=True, **_relaxed)
 settings.register_profile("long", max_examples=3000, **_relaxed)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated-cuda", action="store_true", help="see support/simulated_cuda.py")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulated-cuda"):
+        from simulated_cuda import SimulatedDriver
+
+        SimulatedDriver().install(pytest.MonkeyPatch())
+        os.environ.update(DNNPY_RUNTIME="cuda", DNNPY_DEVICE="gpu")
+
+
+@functools.cache
+def shared_stream(runtime):
+    return dnn.Stream(dnn.Engine(runtime=runtime))
+
+
+@pytest.fixture(autouse=True)
+def runtime(request, monkeypatch):
+    """A test of pyopencl's own objects runs under OpenCL, whatever DNNPY_RUNTIME says."""
+    if request.node.get_closest_marker("opencl") and os.environ.get("DNNPY_RUNTIME"):
+        monkeypatch.setenv("DNNPY_RUNTIME", "opencl")
+        if request.config.getoption("--simulated-cuda"):
+            monkeypatch.delenv("DNNPY_DEVICE")
+        stream = shared_stream("opencl")
+        request.node.funcargs.update(stream=stream, engine=stream.engine)
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,15 @@ import dnnpy as dnn
 PINNED = Path(__file__).parent / "data" / "public-api.txt"
 MODULES = ("", ".post_ops", ".consumers", ".blas", ".checkpoints", ".torch", ".bench")
 INTERNAL_PACKAGES = {"attrs", "cpu", "gpu", "primitives"}
-MADE_BY_THE_LIBRARY = (dnn.BoundPrimitive, dnn.Descriptor, dnn.Pending, dnn.Primitive, dnn.Tuned)
+MADE_BY_THE_LIBRARY = (
+    dnn.AddressCall,
+    dnn.Recording,
+    dnn.BoundPrimitive,
+    dnn.Descriptor,
+    dnn.Pending,
+    dnn.Primitive,
+    dnn.Tuned,
+)
 
 
 def parameters(function):

@@ -17,7 +17,8 @@ P = TypeVar("P", bound=Problem)
 Grid = tuple[Dims, Dims]
 """The global and the local size."""
 
-MAILBOX = "mailbox"
+SPLIT_K = "split_k"
+"""The buffer of the stream's split-K workspace; see `Source.split_k_workspace`."""
 
 MAX_GROUPS = 2**31 - 1
 """The work-groups of one launch. Past this, NVIDIA's driver gives wrong group ids and no error."""
@@ -43,6 +44,7 @@ class Launch:
     values: Sequence[Callable[[Any], int]]
     scratch: Mapping[str, Callable[[Any], int]]
     """The buffers that lie in the scratchpad, each with its size in bytes."""
+    split_k_bytes: Callable[[Any], int] | None
     grid: Callable[[Any], Grid]
 
 

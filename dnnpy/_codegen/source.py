@@ -12,7 +12,7 @@ from .._core.extents import RUNTIME, Dims, product
 from .._runtime.programs import ProgramText
 from . import accessors
 from .epilogue import epilogue_source
-from .kernel import MAILBOX, Grid, Launch, P
+from .kernel import SPLIT_K, Grid, Launch, P
 from .problem import GemmProblem
 from .view import TEMPORARY_PREFIX, View
 
@@ -48,6 +48,7 @@ class Source(Generic[P]):
         self._written: set[str] = set()
         self._values: dict[str, Callable[[P], int]] = {}
         self._scratch: dict[str, Callable[[P], int]] = {}
+        self._split_k_bytes: Callable[[P], int] | None = None
         self.define(
             USES_F64=problem.uses_f64,
             HUGE_INDICES=problem.is_huge,
@@ -126,11 +127,12 @@ class Source(Generic[P]):
         pointer = f"((global {accessors.storage_type(dtype)}*){name}_buffer + rt.{name}_base)"
         self.define(**{f"{name}_ptr": pointer})
 
-    def mailbox(self) -> None:
-        """Gives `mailbox_ptr`: MAILBOX_WORDS words that are zero, and must be left zero."""
-        self._buffers[MAILBOX] = 32
-        self._written.add(MAILBOX)
-        self.define(mailbox_ptr=f"((global uint*){MAILBOX}_buffer)")
+    def split_k_workspace(self, words: Callable[[P], int]) -> None:
+        """Gives `split_k_ptr`: that many words that are zero, and must be left zero."""
+        self._buffers[SPLIT_K] = 32
+        self._written.add(SPLIT_K)
+        self._split_k_bytes = lambda p: 4 * max(1, words(p))
+        self.define(split_k_ptr=f"((global uint*){SPLIT_K}_buffer)")
 
     def launch(
         self,
@@ -168,6 +170,7 @@ class Source(Generic[P]):
             dict(self._buffers),
             tuple(self._values.values()),
             dict(self._scratch),
+            self._split_k_bytes,
             grid,
         )
 

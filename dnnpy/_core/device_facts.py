@@ -4,9 +4,6 @@ import attrs
 
 from .frozen_map import FrozenMap
 
-MAILBOX_WORDS = 2**20
-"""The size of a stream's mailbox; see `Source.mailbox`."""
-
 
 @attrs.frozen(cache_hash=True, kw_only=True)
 class DeviceFacts:

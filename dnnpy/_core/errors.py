@@ -14,4 +14,12 @@ class Unimplemented(Error):
 
 
 class DeviceError(Error):
-    """The OpenCL driver is missing, or it failed."""
+    """The driver is missing, or it failed."""
+
+
+def require_instance(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        package = expected.__module__.partition(".")[0]
+        raise InvalidArguments(
+            f"{name} must be a {package}.{expected.__name__}, not {type(value).__name__}"
+        )

@@ -13,11 +13,15 @@ from .errors import InvalidArguments
 from .memory_desc import MemoryDesc, layout_of
 
 Bytes = NDArray[np.uint8]
+Places = NDArray[np.int64] | None
+"""Where each element lies, if not where the descriptor says."""
 
 
 def as_array(values: Any) -> NDArray[Any]:
     try:
-        if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
+        # A Memory has `numpy()` for that, which works on every device and type.
+        is_ours = type(values).__module__.startswith("dnnpy.")
+        if hasattr(values, "__dlpack__") and not (is_ours or isinstance(values, np.ndarray)):
             return _from_dlpack(values)
         return np.asarray(values)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -70,7 +74,9 @@ def row_major_bytes(values: NDArray[Any]) -> Bytes:
     return values.ravel().view(np.uint8)
 
 
-def scatter(values: NDArray[Any], desc: MemoryDesc, raw: Bytes, start: int) -> None:
+def scatter(
+    values: NDArray[Any], desc: MemoryDesc, raw: Bytes, start: int, places: Places = None
+) -> None:
     """Writes `values` and zero padding into `raw`, from element `start`. Gaps are kept."""
     elements = _elements(raw, desc.dtype)
     codes = as_codes(values, desc.dtype)
@@ -80,21 +86,25 @@ def scatter(values: NDArray[Any], desc: MemoryDesc, raw: Bytes, start: int) -> N
     if layout_of(desc).is_padded:
         pads = [(0, axis.padded - axis.extent) for axis in layout_of(desc).axes]
         codes = np.pad(codes, pads)
-    if (window := _window(elements, desc, start)) is not None:
+    if places is not None:
+        elements[places] = codes
+    elif (window := _window(elements, desc, start)) is not None:
         window[...] = codes.reshape(window.shape)
     else:
-        elements[start + _offsets(desc)] = codes
+        elements[start + element_offsets(desc)] = codes
     if desc.dtype.bits == 4:
         raw[:] = elements[0::2] | elements[1::2] << 4
 
 
-def gather(desc: MemoryDesc, raw: Bytes, start: int) -> NDArray[Any]:
+def gather(desc: MemoryDesc, raw: Bytes, start: int, places: Places = None) -> NDArray[Any]:
     """The logical values that `desc` addresses in `raw`, from element `start`."""
     elements = _elements(raw, desc.dtype)
-    if (window := _window(elements, desc, start)) is not None:
+    if places is not None:
+        codes = elements[places]
+    elif (window := _window(elements, desc, start)) is not None:
         codes = window.reshape(desc.padded_dims)
     else:
-        codes = elements[start + _offsets(desc)]
+        codes = elements[start + element_offsets(desc)]
     logical: Any = (..., *(slice(extent) for extent in desc.dims))
     return np.asarray(codes[logical], order="C").view(desc.dtype.numpy)
 
@@ -119,7 +129,7 @@ def _window(elements: NDArray[Any], desc: MemoryDesc, start: int) -> NDArray[Any
     return np.lib.stride_tricks.as_strided(elements[start:], shape, strides)
 
 
-def _offsets(desc: MemoryDesc) -> NDArray[np.int64]:
+def element_offsets(desc: MemoryDesc) -> NDArray[np.int64]:
     offsets = np.zeros((), np.int64)
     for axis in layout_of(desc).axes:
         index, along = np.arange(axis.padded), np.zeros(axis.padded, np.int64)

@@ -1,162 +1,166 @@
-"""The engine (a device in a context) and the stream (a queue on it)."""
+"""The engine: a device under a runtime."""
 
+import functools
 import os
+import weakref
+from collections.abc import MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import pyopencl as cl
-
-from .._core.device_facts import MAILBOX_WORDS
 from .._core.errors import DeviceError, InvalidArguments
-from .._core.lru import LruCache
-from .opencl.devices import ForkState, device_errors, facts_of, find_device
-from .opencl.launch import Pending, launcher
-from .programs import ProgramCache
+from .interface import Backend
+from .opencl.backend import OpenClBackend
+from .opencl.devices import parse_selector
 from .tuning import tuning_path
-from .verbose import verbose
+
+if TYPE_CHECKING:
+    from .cuda.backend import CudaBackend
+
+_RUNTIMES = ("opencl", "cuda")
+
+_by_context: MutableMapping[tuple[Any, Any], "Engine"] = weakref.WeakValueDictionary()
 
 
 class Engine:
-    """An OpenCL device with its context and compiled programs.
+    """A device with its context and compiled programs.
 
     `device` is "gpu", "cpu", "gpu:1", "pocl", a part of a device's name, or a pyopencl device.
     The default is DNNPY_DEVICE, else a GPU, else Intel's CPU runtime, else any.
+    `runtime` is "opencl" or "cuda". The default is DNNPY_RUNTIME, else "opencl".
     """
 
-    def __init__(self, device: str | cl.Device | None = None) -> None:
-        if device is None:
-            device = os.environ.get("DNNPY_DEVICE", "")
-        if isinstance(device, str):
-            device = find_device(device)
-        require_instance("device", device, cl.Device)
-        with device_errors("creating a context"):
-            self._adopt(cl.Context([device]), device)
+    def __init__(self, device: Any = None, *, runtime: str | None = None) -> None:
+        device, runtime = _resolved(device, runtime)
+        self._adopt(
+            _new_cuda_backend(device) if runtime == "cuda" else OpenClBackend.on_new_context(device)
+        )
 
     @classmethod
-    def from_context(cls, context: cl.Context, device: cl.Device | None = None) -> "Engine":
-        """Adopts the caller's context. `device` defaults to its first one."""
-        require_instance("context", context, cl.Context)
-        if device is not None and device not in context.devices:
-            raise InvalidArguments(f"device={device} is not in the context")
+    def default(cls, device: Any = None, *, runtime: str | None = None) -> "Engine":
+        """Like `Engine(...)`, but made once and shared, with its programs, by all who ask."""
+        device, runtime = _resolved(device, runtime)
+        if isinstance(device, str):
+            device = "{}:{}".format(*parse_selector(device))
+        else:
+            OpenClBackend.check_device(device)
+        return _default_engine(device, runtime)
+
+    @classmethod
+    def from_context(cls, context: Any, device: Any = None) -> "Engine":
+        """Adopts the caller's pyopencl context. `device` defaults to its first one."""
         engine = cls.__new__(cls)
-        with device_errors("adopting a context"):
-            engine._adopt(context, device or context.devices[0])
+        engine._adopt(OpenClBackend(context, device))
         return engine
 
-    def _adopt(self, context: cl.Context, device: cl.Device) -> None:
-        ForkState.opencl_started = True
-        verbose.configure_from_environment()
-        self.context, self.device = context, device
-        self._context_id: int = context.int_ptr
-        self._facts = facts_of(device)
-        self._max_allocation: int = device.max_mem_alloc_size
-        self._programs = ProgramCache(context, device, self._facts)
-        self._primitives: LruCache[Any] = LruCache(0)
-        self._transfer_queue = cl.CommandQueue(context, device)
-        self._buffers_allocated = 0
+    def _adopt(self, backend: Backend) -> None:
+        self._backend = backend
+        if isinstance(backend, OpenClBackend):
+            _by_context.setdefault((backend.context, backend.device), self)
+
+    @property
+    def runtime(self) -> str:
+        """ "opencl" or "cuda"."""
+        return self._backend.runtime.lower()
+
+    @property
+    def kind(self) -> str:
+        """ "gpu", "cpu" or "other"."""
+        return self._backend.facts.kind
+
+    @property
+    def device(self) -> Any:
+        """pyopencl's device, under either runtime."""
+        return self._backend.device
+
+    @property
+    def context(self) -> Any:
+        """pyopencl's context."""
+        return opencl_backend(self, "engine.context").context
 
     @property
     def programs_built(self) -> int:
         """How many programs this engine has built, from source or from a stored binary."""
-        return self._programs.compiled + self._programs.restored
+        return self._backend.programs.compiled + self._backend.programs.restored
 
     @property
     def programs_compiled(self) -> int:
         """How many of them it had to compile from source."""
-        return self._programs.compiled
+        return self._backend.programs.compiled
 
     @property
     def buffers_allocated(self) -> int:
         """How many device buffers this engine has made, for memories and scratchpads."""
-        return self._buffers_allocated
+        return self._backend.buffers_allocated
 
     @property
     def tuning_file(self) -> Path:
         """Where `tune` keeps its results for this kind of device. It may not exist yet."""
-        return tuning_path(self._facts)
-
-    def _allocate(self, nbytes: int, purpose: object) -> cl.Buffer:
-        self._buffers_allocated += 1
-        if nbytes > self._max_allocation:
-            raise DeviceError(
-                f"{purpose} needs {_format_size(nbytes)}, but the largest buffer on "
-                f"{self._facts.name} is {_format_size(self._max_allocation)}"
-            )
-        with device_errors(f"allocating {_format_size(nbytes)}"):
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
-
-    def _log(self, component: str, text: str) -> None:
-        facts = self._facts
-        device = f"{facts.kind},runtime:OpenCL,name:{facts.name},driver_version:{facts.driver}"
-        verbose.write(device, component, text)
+        return tuning_path(self._backend.facts)
 
     def __repr__(self) -> str:
-        return f"<Engine {self._facts.kind}: {self._facts.name}, {self._facts.platform}>"
+        facts = self._backend.facts
+        runtime = ", CUDA runtime" if self.runtime == "cuda" else ""
+        return f"<Engine {facts.kind}: {facts.name}, {facts.platform}{runtime}>"
 
 
-class Stream:
-    """An OpenCL queue. Primitives on one stream run in the order of their calls."""
-
-    def __init__(self, engine: Engine) -> None:
-        require_instance("engine", engine, Engine)
-        profiling: Any = cl.command_queue_properties.PROFILING_ENABLE * verbose.profile_exec
-        with device_errors("creating a queue"):
-            self._adopt(engine, cl.CommandQueue(engine.context, engine.device, profiling))
-
-    @classmethod
-    def from_queue(cls, engine: Engine, queue: cl.CommandQueue) -> "Stream":
-        """Adopts the caller's queue, which must be on the engine's context and device."""
-        require_instance("engine", engine, Engine)
-        require_instance("queue", queue, cl.CommandQueue)
-        if queue.context != engine.context or queue.device != engine.device:
-            raise InvalidArguments(f"queue is on another context or device than {engine}")
-        stream = cls.__new__(cls)
-        stream._adopt(engine, queue)
-        return stream
-
-    def _adopt(self, engine: Engine, queue: cl.CommandQueue) -> None:
-        self.engine, self.queue = engine, queue
-        self._id: int = queue.int_ptr
-        self._pending = Pending(queue)
-        properties = cl.command_queue_properties
-        self._out_of_order = bool(queue.properties & properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
-        self._profiles = bool(queue.properties & properties.PROFILING_ENABLE)
-        self._launch = None if self._out_of_order else launcher(queue)
-        self._scratch: cl.Buffer | None = None
-        self._scratch_size = 0
-        self._mailbox: cl.Buffer | None = None
-
-    def wait(self) -> None:
-        """Blocks until all work on the stream is done."""
-        self._pending.wait()
-
-    def _scratch_buffer(self, nbytes: int) -> cl.Buffer:
-        """One scratchpad serves every primitive on the stream, as they run one after another."""
-        if self._scratch is None or nbytes > self._scratch_size:
-            # Growing in powers of two keeps a growing problem from allocating on every call.
-            size = max(nbytes, min(1 << nbytes.bit_length(), self.engine._max_allocation))
-            self._scratch = self.engine._allocate(size, "the scratchpad")
-            self._scratch_size = size
-        return self._scratch
-
-    def _mailbox_buffer(self) -> cl.Buffer:
-        """Words through which a launch's work-groups signal. Kernels leave them at zero."""
-        if self._mailbox is None:
-            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            zeros = np.zeros(MAILBOX_WORDS, np.uint32)
-            self._mailbox = cl.Buffer(self.engine.context, flags, hostbuf=zeros)
-            self.engine._buffers_allocated += 1
-        return self._mailbox
+def backend_of(engine: Engine) -> Backend:
+    return engine._backend
 
 
-def require_instance(name: str, value: Any, expected: type) -> None:
-    if not isinstance(value, expected):
-        package = expected.__module__.partition(".")[0]
+def opencl_backend(engine: Engine, wanted: str) -> OpenClBackend:
+    if not isinstance(backend := engine._backend, OpenClBackend):
         raise InvalidArguments(
-            f"{name} must be a {package}.{expected.__name__}, not {type(value).__name__}"
+            f"{wanted} is OpenCL's, but this engine runs on CUDA: share tensors through DLPack and "
+            "streams through Stream.from_cuda, or make the engine with runtime='opencl'"
         )
+    return backend
 
 
-def _format_size(nbytes: int) -> str:
-    return f"{nbytes / 2**20:g} MiB ({nbytes} bytes)"
+def cuda_backend(engine: Engine, wanted: str) -> "CudaBackend":
+    if engine.runtime != "cuda":
+        raise InvalidArguments(f"{wanted} needs an Engine(runtime='cuda'), not {engine}")
+    backend: Any = engine._backend
+    return backend  # type: ignore[no-any-return]
+
+
+def engine_on(context: Any, device: Any) -> Engine:
+    """The first engine on a pyopencl context, so that its programs are built only once."""
+    key = context, device or context.devices[0]
+    return _by_context.get(key) or _kept_engine(*key)
+
+
+@functools.lru_cache(maxsize=8)
+def _kept_engine(context: Any, device: Any) -> Engine:
+    return Engine.from_context(context, device)
+
+
+@functools.cache
+def _default_engine(device: Any, runtime: str) -> Engine:
+    return Engine(device, runtime=runtime)
+
+
+def _resolved(device: Any, runtime: object) -> tuple[Any, str]:
+    if device is None:
+        device = os.environ.get("DNNPY_DEVICE", "")
+    name, setting = "runtime", runtime
+    if runtime is None:
+        name, setting = "DNNPY_RUNTIME", os.environ.get("DNNPY_RUNTIME", "").strip() or "opencl"
+    if not isinstance(setting, str) or setting.lower() not in _RUNTIMES:
+        raise InvalidArguments(f"{name}={setting!r} is not one of {', '.join(_RUNTIMES)}")
+    may_be_cuda = isinstance(device, str) and parse_selector(device)[0] not in ("cpu", "pocl")
+    if setting.lower() == "cuda" and not may_be_cuda:
+        if runtime is not None:
+            raise InvalidArguments(f"runtime='cuda' takes a GPU such as 'gpu:0', not {device!r}")
+        return device, "opencl"  # The variable is a default, for the devices that have a choice.
+    return device, setting.lower()
+
+
+def _new_cuda_backend(selector: str) -> Backend:
+    try:
+        from .cuda.backend import CudaBackend
+    except ImportError as error:
+        raise DeviceError(
+            f"runtime 'cuda' needs NVIDIA's cuda-bindings ({error}): from dnnpy's checkout, "
+            "`pip install '.[cuda]'`"
+        ) from None
+    return CudaBackend(selector)

@@ -1,31 +1,26 @@
 """Temporaries without an allocation for each."""
 
-import functools
+import copy
+import sys
 import threading
-from typing import Any
+import weakref
 
-import pyopencl as cl
+import numpy as np
 
-from .._core.dtypes import byte_count
+from .._core.errors import DeviceError, require_instance
 from .._core.extents import round_up
 from .._core.memory_desc import MemoryDesc, layout_of
-from .engine import Stream, require_instance
-from .memory import Memory, _check_storable
-from .opencl.devices import device_errors
+from .._core.transfer import Rectangle
+from .engine import backend_of
+from .interface import Buffer
+from .memory import Memory, check_storable, memory_over, storage_bytes
+from .stream import Stream, queue_of
 
 _ALIGNMENT = 256
 _MAX_OVERSIZE = 2
 """A buffer serves requests down to half its size, so that small ones tie up no large buffer."""
 _MAX_HELD = 3.5
 """Times the peak in use."""
-
-
-class _Bin:
-    """The buffers of one size. pyopencl's pool takes each back when its last user drops it."""
-
-    def __init__(self, buffers: Any, capacity: int) -> None:
-        self.buffers, self.capacity = buffers, capacity
-        self.least_request = capacity
 
 
 class MemoryPool:
@@ -36,21 +31,22 @@ class MemoryPool:
     """
 
     def __init__(self, stream: Stream) -> None:
-        import pyopencl.tools  # Slow to import, and only needed here.
-
         require_instance("stream", stream, Stream)
-        self._stream = stream
-        allocator = pyopencl.tools.ImmediateAllocator(stream.queue)
-        self._new_buffers = functools.partial(pyopencl.tools.MemoryPool, allocator)
-        self._bins: dict[int, _Bin] = {}  # by capacity, the least recently used first
+        self._engine, self._queue = stream.engine, queue_of(stream, backend_of(stream.engine))
+        self._idle: list[Buffer] = []
+        """The least recently used first."""
+        self._lent: dict[Buffer, int] = {}
+        """With the bytes that were asked for."""
+        self._returned: list[Buffer] = []
+        """The collector adds to it at any moment, so it is kept apart from the two above."""
         self._peak = 0
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     @property
     def nbytes(self) -> int:
         """All that the pool has allocated, in use or not."""
         with self._lock:
-            return sum(each.buffers.managed_bytes for each in self._bins.values())
+            return sum(buffer.size for buffer in (*self._idle, *self._lent))
 
     def memory(self, desc: MemoryDesc) -> Memory:
         """Like `Memory(engine, desc)`: it holds arbitrary values, and zeros in any padding."""
@@ -58,61 +54,63 @@ class MemoryPool:
 
     def memories(self, *descs: MemoryDesc) -> list[Memory]:
         """One memory for each of `descs`, side by side in one buffer and aligned for any kernel."""
-        stream, offsets, size = self._stream, [], 0
+        offsets, size = [], 0
         for desc in descs:
-            _check_storable(stream.engine, desc)
+            check_storable(self._engine, desc)
             offsets.append(size)
-            size += round_up(desc.nbytes + byte_count(desc.dtype, desc.offset0), _ALIGNMENT)
-        with device_errors(f"taking {size} bytes from a pool"), self._lock:
+            size += round_up(storage_bytes(desc), _ALIGNMENT)
+        with self._lock:
             buffer = self._take(max(size, _ALIGNMENT))
-            memories = [
-                Memory.from_buffer(stream.engine, desc, buffer, offset)
-                for desc, offset in zip(descs, offsets, strict=True)
-            ]
-            if size and any(layout_of(desc).is_padded for desc in descs):
-                if stream._out_of_order:
-                    cl.enqueue_barrier(stream.queue)
-                cl.enqueue_fill_buffer(stream.queue, buffer, bytes(4), 0, size).wait()
-        return memories
+        loan = copy.copy(buffer)
+        weakref.finalize(loan, self._returned.append, buffer)
+        if size and any(layout_of(desc).is_padded for desc in descs):
+            self._queue.write(loan, np.zeros(size, np.uint8), [Rectangle(0, 0, size)], True)
+        return [memory_over(self._engine, d, loan, o) for d, o in zip(descs, offsets, strict=True)]
 
     def release(self) -> None:
         """Frees the buffers that are not in use."""
         with self._lock:
+            self._collect()
+            self._idle.clear()
             self._peak = 0
-            self._shrink_to(0)
 
-    def _take(self, size: int) -> Any:
-        fits = (c for c in self._bins if size <= c <= size * _MAX_OVERSIZE)
-        if not (capacity := min((c for c in fits if self._bins[c].buffers.held_blocks), default=0)):
-            capacity = self._grow(size)
-        chosen = self._bins[capacity] = self._bins.pop(capacity)
-        chosen.least_request = min(chosen.least_request, size)
-        return chosen.buffers.allocate(capacity)
+    def _collect(self) -> None:
+        for _ in range(len(self._returned)):
+            buffer = self._returned.pop(0)
+            # The caller may still hold `memory.buffer`, to which pyopencl allows no weak reference.
+            if buffer.owner is not None and sys.getrefcount(buffer.owner) > 2:
+                self._returned.append(buffer)
+            else:
+                self._idle.append(buffer)
+                del self._lent[buffer]
 
-    def _grow(self, size: int) -> int:
-        """Makes room under the limit, adds an idle buffer, and returns its size."""
-        buffers = self._new_buffers()
-        capacity: int = buffers.alloc_size(buffers.bin_number(size))
-        in_use = sum(b.buffers.active_blocks * b.least_request for b in self._bins.values())
-        peak = max(self._peak, in_use + size)
-        self._shrink_to(int(peak * _MAX_HELD) - capacity)
-        chosen = self._bins.setdefault(capacity, _Bin(buffers, capacity))
+    def _take(self, size: int) -> Buffer:
+        self._collect()
+        fitting = (buffer for buffer in self._idle if size <= buffer.size <= size * _MAX_OVERSIZE)
+        if buffer := min(fitting, key=lambda buffer: buffer.size, default=None):
+            self._idle.remove(buffer)
+        else:
+            buffer = self._grow(size)
+        self._lent[buffer] = size
+        return buffer
+
+    def _grow(self, size: int) -> Buffer:
+        backend = self._queue.backend
+        # Sizes step by an eighth of a power of two, so that a slowly growing one is mostly reused.
+        capacity = max(
+            size, min(round_up(size, 1 << size.bit_length() - 4), backend.max_allocation)
+        )
+        peak = max(self._peak, sum(self._lent.values()) + size)
+        held = capacity + sum(buffer.size for buffer in (*self._idle, *self._lent))
+        while self._idle and held > peak * _MAX_HELD:
+            held -= self._idle.pop(0).size
         try:
-            chosen.buffers.allocate(capacity)
-        except cl.MemoryError:
-            for each in self._bins.values():
-                each.buffers.free_held()
-            chosen.buffers.allocate(capacity)
+            buffer = backend.allocate(capacity, "a pool's memory")
+        except DeviceError:
+            self._idle.clear()
+            buffer = backend.allocate(capacity, "a pool's memory")
         self._peak = peak
-        return capacity
-
-    def _shrink_to(self, nbytes: int) -> None:
-        for capacity, each in list(self._bins.items()):
-            if self.nbytes <= nbytes:
-                break
-            each.buffers.free_held()
-            if not each.buffers.active_blocks:
-                del self._bins[capacity]
+        return buffer
 
 
 Pool = MemoryPool

@@ -1,36 +1,24 @@
-"""Builds OpenCL programs and keeps them, in memory and on disk."""
+"""Programs, and the cache that keeps them in memory and on disk."""
 
+import abc
 import contextlib
 import hashlib
 import os
 import tempfile
 import threading
-import warnings
 from pathlib import Path
+from typing import Any, Protocol
 
 import attrs
 import platformdirs
-import pyopencl as cl
 
 from .._core.device_facts import DeviceFacts
-from .._core.errors import DeviceError
+from .._core.extents import Dims
 from .._core.lru import LruCache
+from .failures import BuildError
 
 _DISK_FORMAT = "programs-v1"
 _PROGRAMS_IN_MEMORY = 2048
-_POCL_TOO_OLD = (
-    "\n\nThis PoCL is older than the CPU. Install dnnpy's extra `cpu`, or PoCL from Debian or "
-    "conda-forge."
-)
-
-
-class BuildError(DeviceError):
-    """The driver's compiler refused a program."""
-
-    @property
-    def first_error(self) -> str:
-        lines = str(self).splitlines()
-        return next((line for line in lines if "error" in line.lower()), lines[0]).strip()
 
 
 @attrs.frozen(cache_hash=True)
@@ -40,20 +28,52 @@ class ProgramText:
     binary_edits: tuple[tuple[bytes, bytes], ...] = ()
     """Replacements in the compiled PTX, for what NVIDIA's OpenCL compiler will not emit."""
 
+    def edited(self, binary: bytes) -> bytes:
+        for old, new in self.binary_edits:
+            if old not in binary:
+                raise BuildError(f"the compiled PTX has no {old.decode()!r} to edit")
+            binary = binary.replace(old, new)
+        return binary
+
+
+class Function(abc.ABC):
+    """A kernel that is ready to launch. It takes buffers, and then one struct of 64-bit numbers."""
+
+    @abc.abstractmethod
+    def with_grid(self, global_size: Dims, local_size: Dims, buffers: int, values: int) -> Any:
+        """The first part of a Launch, in the form that the runtime queues fastest."""
+
+
+class Program(abc.ABC):
+    @abc.abstractmethod
+    def binary(self) -> bytes:
+        """What the OpenCL compiler made, so that a stored one serves every runtime."""
+
+    @abc.abstractmethod
+    def function(self, entry: str) -> Function: ...
+
+
+class _Builder(Protocol):
+    facts: DeviceFacts
+
+    def compile(self, text: ProgramText) -> Program: ...
+
+    def load(self, text: ProgramText, binary: bytes) -> Program: ...
+
 
 class ProgramCache:
     """The programs of one engine."""
 
-    def __init__(self, context: cl.Context, device: cl.Device, facts: DeviceFacts) -> None:
-        self._context, self._device, self._facts = context, device, facts
-        self._programs: LruCache[cl.Program] = LruCache(_PROGRAMS_IN_MEMORY)
+    def __init__(self, builder: _Builder) -> None:
+        self._builder = builder
+        self._programs: LruCache[Program] = LruCache(_PROGRAMS_IN_MEMORY)
         self._lock = threading.Lock()
         self.compiled = 0
         """How many programs were built from source."""
         self.restored = 0
         """How many programs were built from a stored binary."""
 
-    def get(self, text: ProgramText, binary: bytes | None = None) -> cl.Program:
+    def get(self, text: ProgramText, binary: bytes | None = None) -> Program:
         """The program for `text`. `binary` is one that was stored under the same digest."""
         with self._lock:
             program = self._programs.get(text)
@@ -63,48 +83,23 @@ class ProgramCache:
 
     def digest(self, text: ProgramText) -> str:
         """Names the binary that this device and driver make of `text`."""
-        facts = self._facts
+        facts = self._builder.facts
         identity = (facts.name, facts.platform, facts.driver, sorted(facts.extensions))
         recipe = (facts.vector_width, text.options, text.binary_edits)
         return hashlib.sha256(f"{identity}{recipe}{text.source}".encode()).hexdigest()
 
-    def binary(self, program: cl.Program) -> bytes:
-        return bytes(program.binaries[program.devices.index(self._device)])
-
-    def _load_or_compile(self, text: ProgramText, binary: bytes | None) -> cl.Program:
+    def _load_or_compile(self, text: ProgramText, binary: bytes | None) -> Program:
         path = _disk_folder() / self.digest(text) if _disk_is_on() else None
         if binary := binary or (_read_entry(path) if path else None):
             with contextlib.suppress(BuildError):
-                program = self._build(text, binary)
+                program = self._builder.load(text, binary)
                 self.restored += 1
                 return program
-        program = self._build(text, None)
+        program = self._builder.compile(text)
         self.compiled += 1
-        binary = self.binary(program) if path or text.binary_edits else b""
-        if text.binary_edits:
-            for old, new in text.binary_edits:
-                binary = binary.replace(old, new)
-            program = self._build(text, binary)
         if path:
-            _write_entry(path, binary)
+            _write_entry(path, program.binary())
         return program
-
-    def _build(self, text: ProgramText, binary: bytes | None) -> cl.Program:
-        try:
-            if binary is None:
-                program = cl.Program(self._context, text.source)
-            else:
-                program = cl.Program(self._context, [self._device], [binary])
-            # Intel's runtime logs every successful build. pyopencl's own disk cache stays off,
-            # because its lock file stalls processes that start together.
-            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program.build([*text.options, "-w"], [self._device], cache_dir=False)  # type: ignore[arg-type]
-            return program
-        except cl.Error as error:
-            advice = _POCL_TOO_OLD if "unknown target CPU" in str(error) else ""
-            raise BuildError(
-                f"a program failed to build on {self._facts.name}: {error}{advice}"
-            ) from None
 
 
 def cache_folder() -> Path:

@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from .. import RUNTIME, Attr, DType, InvalidArguments, MatmulDesc, Memory, MemoryDesc, Stream
+from .. import (
+    RUNTIME,
+    Attr,
+    DType,
+    InvalidArguments,
+    MatmulDesc,
+    Memory,
+    MemoryDesc,
+    Pending,
+    Stream,
+)
 from ..post_ops import Binary, Sum
 from ._checks import at_least, flag, scalar
 from ._operands import Operand, column, is_array, matrix, transposed
@@ -152,6 +162,6 @@ def _awaited(stream: Stream, wait_for: Events, *operands: Operand) -> Events:
 
 
 def _noted(output: Operand, event: Event) -> Event:
-    if is_array(output):
+    if is_array(output) and not isinstance(event, Pending):  # A recorded call has no event.
         output.add_event(event)
     return event

@@ -68,8 +68,6 @@ def _memory(stream: Stream, name: str, operand: Operand) -> Memory:
         raise InvalidArguments(
             f"{name} must be a dnnpy.Memory or a pyopencl array, not {type(operand).__name__}"
         )
-    if operand.engine.context != stream.engine.context:
-        raise InvalidArguments(f"{name} belongs to another context than the stream")
     if operand.desc.dtype not in _TYPES:
         raise InvalidArguments(f"{name} is {operand.desc.dtype}, not one of {', '.join(_TYPES)}")
     if any(map(str.isupper, operand.desc.tag)):
@@ -98,5 +96,5 @@ def _strided(name: str, memory: Memory, dims: tuple[int, int], ld: int, offset: 
             f"{name} is {desc}, whose elements are not evenly spaced: only a block of its rows "
             "and columns can serve, as a matrix"
         ) from None
-    start = (desc.offset0 + offset * step) * desc.dtype.bits // 8
+    start = offset * step * desc.dtype.bits // 8
     return memory.view(MemoryDesc(dims, desc.dtype, strides=(ld * step, step)), start)

@@ -1,18 +1,17 @@
 """`dnnpy.matmul`: describe, create and execute in one call, with numpy's rules for shapes."""
 
-import functools
 import numbers
 from typing import Any
 
-import pyopencl.array
-
 from .._core import host_layout
 from .._core.dtypes import DType
-from .._core.errors import InvalidArguments
+from .._core.errors import InvalidArguments, require_instance
 from .._core.extents import Dims
 from .._core.memory_desc import MemoryDesc
-from .._runtime.engine import Engine, Stream, require_instance
-from .._runtime.memory import Memory
+from .._runtime.engine import Engine, backend_of
+from .._runtime.memory import Memory, placement_of
+from .._runtime.opencl.arrays import is_array
+from .._runtime.stream import Stream, queue_of
 from ..attrs.attr import Attr
 from ..attrs.post_ops import Sum
 from .matmul import MatmulDesc
@@ -41,7 +40,7 @@ def matmul(
     memories = [value for value in (a, b, bias, *args.values()) if isinstance(value, Memory)]
     own_stream = stream
     if own_stream is None:
-        own_stream = Stream(memories[0].engine if memories else _default_engine())
+        own_stream = Stream(memories[0].engine if memories else Engine.default())
     require_instance("stream", own_stream, Stream)
     engine = own_stream.engine
 
@@ -69,7 +68,9 @@ def matmul(
         is_ready = name not in pd.args or isinstance(value, Memory | numbers.Real)
         tensors[name] = value if is_ready else _on_device(engine, name, value, pd.args[name])
 
-    pending = [event for memory in memories for event in list(memory._storage.writes.values())]
+    pending = [w for memory in memories for w in list(placement_of(memory).storage.writes.values())]
+    if queue_of(own_stream, backend_of(engine)).noted is not None:
+        pending = []  # A recording runs on whatever the memories hold by then.
     pd.create().execute(own_stream, pending, **tensors)
     result = _reshaped(tensors["dst"], result_dims)
     if not (isinstance(a, Memory) or isinstance(b, Memory)):
@@ -79,15 +80,10 @@ def matmul(
     return result
 
 
-@functools.cache
-def _default_engine() -> Engine:
-    return Engine()
-
-
 def _on_device(engine: Engine, name: str, value: Any, desc: MemoryDesc | None = None) -> Memory:
     if isinstance(value, Memory):
         return value
-    if isinstance(value, pyopencl.array.Array):
+    if is_array(value):
         raise InvalidArguments(f"{name} is a pyopencl array: pass Memory.from_array({name})")
     try:
         array = host_layout.as_array(value)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from .._codegen.kernel import Kernel
 from .._codegen.problem import ReorderProblem
 from .._codegen.view import View
-from .._core.errors import InvalidArguments
+from .._core.errors import InvalidArguments, require_instance
 from .._core.extents import RUNTIME, format_dims
 from .._core.frozen_map import FrozenMap
 from .._core.memory_desc import MemoryDesc
-from .._runtime.engine import Engine, Stream, require_instance
+from .._runtime.engine import Engine, backend_of
 from .._runtime.memory import Memory
+from .._runtime.stream import Stream
 from ..attrs.attr import Attr
 from ..cpu.concat.runs import ConcatCpuFeatures
 from ..gpu.generic.concat.vectors import ConcatFeatures
@@ -77,7 +78,7 @@ def reorder(stream: Stream, memory: Memory, desc: MemoryDesc) -> Memory:
     for name, value, expected in (("stream", stream, Stream), ("memory", memory, Memory)):
         require_instance(name, value, expected)
     primitive = ReorderDesc(stream.engine, memory.desc, desc).create()
-    if memory.engine.context != stream.engine.context:
+    if backend_of(memory.engine).context_id != backend_of(stream.engine).context_id:
         memory = Memory.from_numpy(stream.engine, memory.numpy(), memory.desc)
     result = Memory(stream.engine, desc)
     primitive.execute(stream, src=memory, dst=result)

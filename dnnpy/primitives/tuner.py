@@ -10,20 +10,18 @@ from typing import Any
 
 import attrs
 import numpy as np
-import pyopencl as cl
 
 from .._codegen.problem import GemmProblem
 from .._codegen.tunable import TunableGemm
-from .._core.errors import InvalidArguments
+from .._core.errors import InvalidArguments, require_instance
 from .._core.extents import RUNTIME
 from .._core.frozen_map import FrozenMap
 from .._core.memory_desc import MemoryDesc, admits, layout_of
 from .._runtime import tuning
-from .._runtime.engine import Stream, require_instance
-from .._runtime.memory import Memory
-from .._runtime.opencl.devices import device_errors
-from .base.bound import BoundPrimitive
-from .base.descriptor import Descriptor
+from .._runtime.engine import backend_of
+from .._runtime.memory import Memory, placement_of
+from .._runtime.stream import BoundPrimitive, Stream
+from .base.descriptor import Descriptor, lowerings_of, with_facts
 from .base.plan import main_part
 from .base.primitive import Primitive
 
@@ -53,13 +51,13 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
     The list is empty if the kernel has no tiles to choose from.
     """
     require_instance("descriptor", descriptor, Descriptor)
-    engine, lowering = descriptor.engine, descriptor._state.lowerings[0]
+    engine, lowering = descriptor.engine, lowerings_of(descriptor)[0]
     if not isinstance(gemm := lowering.folded, GemmProblem):
         raise InvalidArguments(f"{descriptor!r} holds no gemm, and only gemms have tiles to tune")
     if RUNTIME in (gemm.batch, gemm.n, gemm.k):
         raise InvalidArguments(f"{descriptor!r} can be tuned only if no extent but M is RUNTIME")
     tuning.read(engine.tuning_file)  # Fails now, rather than after the work.
-    stream, results = Stream(engine), []
+    backend, stream, results = backend_of(engine), Stream(engine), []
     most = min(map(_largest_extent, descriptor.args.values()))
     extent = 0
     for variant in gemm.variants():
@@ -70,11 +68,11 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
         if not isinstance(kernel, TunableGemm):
             continue
         key = kernel.tuning_key(problem)
-        tiles = kernel.candidates(problem, engine._facts)
+        tiles = kernel.candidates(problem, backend.facts)
         times = _time_tiles(descriptor, stream, extent, key, tiles)
         best = times.index(min(times)) if min(times) < times[0] * (1 - _LEAST_GAIN) else 0
-        tuning.add(engine._facts, {key: tiles[best]})
-        engine._facts = attrs.evolve(engine._facts, tuning=tuning.load(engine._facts))
+        tuning.add(backend.facts, {key: tiles[best]})
+        backend.facts = attrs.evolve(backend.facts, tuning=tuning.load(backend.facts))
         results.append(Tuned(key, str(tiles[best]), times[best], times[0]))
     return results
 
@@ -86,8 +84,8 @@ def _time_tiles(
     copies = list(_arguments(descriptor, stream, extent))
     contenders = []
     for tile in tiles:
-        facts = attrs.evolve(descriptor.engine._facts, tuning=FrozenMap({key: tile}))
-        trial = descriptor._with_facts(facts)
+        facts = attrs.evolve(backend_of(descriptor.engine).facts, tuning=FrozenMap({key: tile}))
+        trial = with_facts(descriptor, facts)
         primitive = Primitive(trial)
         scratchpad = trial.args.get("scratchpad")
         own = {"scratchpad": Memory(trial.engine, scratchpad)} if scratchpad else {}
@@ -159,8 +157,6 @@ def _ordinary_bytes() -> np.typing.NDArray[np.uint8]:
 
 def _filled(stream: Stream, desc: MemoryDesc) -> Memory:
     memory = Memory(stream.engine, desc)
-    with device_errors("filling the tuner's tensors"):
-        cl.enqueue_copy(
-            stream.queue, memory.buffer, np.resize(_ordinary_bytes(), memory.buffer.size)
-        )
+    buffer = placement_of(memory).buffer
+    backend_of(stream.engine).upload(buffer, np.resize(_ordinary_bytes(), buffer.size))
     return memory

@@ -8,13 +8,11 @@ from typing import Any
 
 import attrs
 import numpy as np
-import pyopencl as cl
 import torch
 from numpy.typing import NDArray
 
 from .. import (
     RUNTIME,
-    DeviceError,
     DType,
     Engine,
     Error,
@@ -154,14 +152,9 @@ class _Call:
         self._bound = primitive.bind(src=self._src, dst=self._dst, **packed)
 
     def run(self, stream: Stream, input: torch.Tensor, result: torch.Tensor) -> None:
-        """Both tensors are row-major like the buffers, so their bytes are copied as they are."""
-        queue = stream.queue
-        try:
-            copied = cl.enqueue_copy(queue, self._src.buffer, _bits(input), is_blocking=False)
-            done = self._bound(stream, wait_for=[copied])
-            cl.enqueue_copy(queue, _bits(result), self._dst.buffer, wait_for=[done.event()])
-        except cl.Error as error:
-            raise DeviceError(f"copying a layer's input or result failed: {error}") from error
+        self._src.write(stream, input.view(self._src.desc.dims), blocking=False)
+        self._bound(stream)
+        result.copy_(_to_torch(self._dst.numpy()).view_as(result))
 
 
 class _WithInputGradient(torch.autograd.Function):  # type: ignore[misc]
@@ -254,7 +247,7 @@ def _host_weights(weight: Any, bias: torch.Tensor | None) -> FloatWeights | Quan
 
 @functools.cache
 def _default_stream() -> Stream:
-    return Stream(Engine())
+    return Stream(Engine.default())
 
 
 def _dtype_of(name: str, dtype: Any) -> DType:

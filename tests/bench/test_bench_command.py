@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from bench_harness import bench, problem
 from random_cases import Cases
@@ -26,10 +25,10 @@ def after_execute(monkeypatch, damage):
 
     def faulty(self, stream, **args):
         execute(self, stream, **args)
-        raw = np.empty(args["dst"].buffer.size, np.uint8)
-        cl.enqueue_copy(stream.queue, raw, args["dst"].buffer)
-        damage(raw)
-        cl.enqueue_copy(stream.queue, args["dst"].buffer, raw)
+        size = args["dst"]._placement.buffer.size
+        whole = args["dst"].view(dnn.MemoryDesc((size,), "u8"))
+        damage(raw := whole.numpy())
+        whole.write(stream, raw)
 
     monkeypatch.setattr(Primitive, "execute", faulty)
 

@@ -29,7 +29,7 @@ class Stored:
         self.values = rounded(rng.normal(size=dims), dtype)
         flat = np.full(self.places.max() + 4, np.nan, dnn.DType(dtype).numpy)
         flat[self.places] = self.values
-        if as_array:
+        if as_array and stream.engine.runtime == "opencl":
             self.operand = cl_array.to_device(cl.CommandQueue(stream.engine.context), flat)
         else:
             self.operand = Memory.from_numpy(stream.engine, flat)
@@ -128,6 +128,7 @@ def test_new_scalars_and_offsets_compile_nothing(engine, stream, rng):
     assert engine.programs_built == built
 
 
+@pytest.mark.opencl
 def test_arrays_with_strides_of_their_own_are_read_as_they_print(stream, rng):
     a, x = (rng.integers(-9, 9, dims).astype(np.float32) for dims in ((9, 8), 20))
     device_a, device_x = (cl_array.to_device(stream.queue, each) for each in (a, x))
@@ -138,6 +139,7 @@ def test_arrays_with_strides_of_their_own_are_read_as_they_print(stream, rng):
         blas.gemv(stream, 4, 5, device_a.T, device_x, y, lda=5)
 
 
+@pytest.mark.opencl
 def test_the_device_waits_for_pending_arrays_and_the_host_does_not(engine, stream):
     other = cl.CommandQueue(engine.context)
     x, threes, result = (cl_array.to_device(other, np.full(5, v, np.float32)) for v in (1, 3, 0))
@@ -165,6 +167,7 @@ def test_blocks_of_one_matrix_may_be_factors_and_product(engine, stream, rng):
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("clblast"), reason="CLBlast is not installed")
+@pytest.mark.opencl
 def test_the_arguments_mean_what_they_mean_to_clblast(stream, rng):
     size, pointer = ctypes.c_size_t, ctypes.c_void_p
     a, x, y = (rng.integers(-9, 9, 99).astype(np.float32) for _ in range(3))
@@ -212,6 +215,7 @@ def test_bad_arguments_are_named(engine, stream, changes, message):
         blas.gemv(**{"stream": stream, "m": 3, "n": 4, "a": a, "x": x, "y": y} | changes)
 
 
+@pytest.mark.opencl
 def test_junk_in_any_argument_raises_only_the_librarys_errors(engine, stream):
     vector = cl_array.to_device(stream.queue, np.ones(32, np.float32))
     junk = (
@@ -250,7 +254,8 @@ def test_the_scale_of_a_sum_may_come_with_the_call(engine, stream, rng, kind):
         np.testing.assert_allclose(given["dst"].numpy(), result + scale * (old - 3), 1e-6, 1e-6)
 
 
+@pytest.mark.opencl
 def test_an_operand_of_another_context_is_named(engine, stream):
     (ours,), (theirs,) = memories(engine, [1, 2]), memories(dnn.Engine(), [1, 2])
-    with pytest.raises(dnn.InvalidArguments, match="y belongs to another context"):
+    with pytest.raises(dnn.InvalidArguments, match="y belongs to another engine's context"):
         blas.dot(stream, 1, ours, theirs, ours, result_offset=1)

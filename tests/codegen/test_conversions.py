@@ -2,9 +2,8 @@
 
 import ml_dtypes
 import numpy as np
-import pyopencl as cl
 import pytest
-from harness import rounded
+from harness import raw_bytes, rounded
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -54,12 +53,6 @@ def hard_to_round(dtype):
     special = np.float32([np.nan, np.inf, -np.inf, -0.0, 3e38, -3e38, 1e-45, 1e10, -1e10])
     beside = [np.nextafter(points, np.float32(side)) for side in (-np.inf, np.inf)]
     return np.concatenate([points, *beside, special])
-
-
-def raw_bytes(memory):
-    raw = np.empty(memory.desc.nbytes, np.uint8)
-    cl.enqueue_copy(cl.CommandQueue(memory.engine.context), raw, memory.buffer)
-    return raw
 
 
 def assert_same_values(actual, expected, message=""):
@@ -128,7 +121,7 @@ def test_s32_saturates_and_nan_gives_zero(stream):
 @pytest.mark.parametrize(("dtype", "bits"), [("f16", 11), ("bf16", 8), ("f8_e4m3", 4)])
 def test_f64_is_rounded_once(stream, dtype, bits):
     """Through f32, the first value would become a tie and then round down."""
-    if not stream.engine._facts.has_f64:
+    if not stream.engine._backend.facts.has_f64:
         pytest.skip("needs cl_khr_fp64")
     tie = 1 + 2.0**-bits
     values = np.array([tie + 2.0**-40, tie, tie - 2.0**-40])

@@ -33,7 +33,7 @@ def stream(engine):
 def older_cpu(stream, **facts):
     """A stream on the same device, whose kernels use fewer of its instructions."""
     engine = dnn.Engine.from_context(stream.engine.context)
-    engine._facts = attrs.evolve(engine._facts, **facts)
+    engine._backend.facts = attrs.evolve(engine._backend.facts, **facts)
     return dnn.Stream(engine)
 
 
@@ -217,7 +217,7 @@ def test_activations_are_rounded_only_as_fpmath_allows(stream, rng, fpmath):
     pd = describe(stream, (3, 100, 40), "f32:u4:f32", attr=quantized(fpmath=fpmath))
     values = random_arguments(rng, pd.args)
     src = values["src"]
-    if fpmath == "bf16" and stream.engine._facts.zen4:
+    if fpmath == "bf16" and stream.engine._backend.facts.zen4:
         src = src.astype(dnn.DType.bf16.numpy).astype(np.float64)
     expected = src @ dequantized(values, pd.attr, "weights")
     np.testing.assert_allclose(execute(pd, stream, values)["dst"], expected, rtol=0, atol=2e-5)

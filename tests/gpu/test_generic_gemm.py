@@ -18,15 +18,15 @@ UNKNOWN_GPU = DeviceFacts(name="unknown", kind="gpu", compute_units=64)
 
 
 def stream_with(engine, **facts):
-    own = dnn.Engine.from_context(engine.context)
-    own._facts = attrs.evolve(own._facts, **facts)
+    own = dnn.Engine() if engine.runtime == "cuda" else dnn.Engine.from_context(engine.context)
+    own._backend.facts = attrs.evolve(own._backend.facts, **facts)
     return dnn.Stream(own)
 
 
 @pytest.fixture(autouse=True)
 def unroll_for_real_gpus_only(engine, monkeypatch):
     """A CPU that stands in for a GPU would take twice as long to build the same sums."""
-    if engine._facts.kind != "gpu":
+    if engine._backend.facts.kind != "gpu":
         monkeypatch.setattr(gemm_sums, "_unrolls", lambda facts: facts in ocloc.GPUS.values())
 
 

@@ -16,7 +16,7 @@ TILED, SLM = "intel:gemm:tiled", "intel:gemm:slm"
 
 @pytest.fixture
 def intel(engine):
-    if "cl_intel_subgroups" not in engine._facts.extensions:
+    if "cl_intel_subgroups" not in engine._backend.facts.extensions:
         pytest.skip("the device lacks Intel's sub-groups")
     return engine
 
@@ -64,7 +64,7 @@ def test_an_infinite_last_weight_stays_infinite(intel, stream):
 
 
 def test_one_primitive_picks_a_kernel_for_each_batch(intel, stream, rng, caplog):
-    as_gpu = ocloc.pretend(intel, attrs.evolve(intel._facts, kind="gpu"))
+    as_gpu = ocloc.pretend(intel, attrs.evolve(intel._backend.facts, kind="gpu"))
     pd = typed_layer(as_gpu, "int4", RUNTIME, 150, 45, "intel")
     pd.create()
     built = intel.programs_built

@@ -2,25 +2,24 @@
 
 import attrs
 import numpy as np
-import pyopencl as cl
 import pytest
 from harness import check_matmul, execute, random_arguments
 from nvidia_cases import CASES, PACKED, dense, fused, quantized
 
 import dnnpy as dnn
-from dnnpy._core.device_facts import MAILBOX_WORDS
 from dnnpy._core.frozen_map import FrozenMap
+from dnnpy._runtime.memory import memory_over
 
 
 @pytest.fixture
 def gpu_stream(stream):
-    if stream.engine._facts.nvidia_sm < 80:
+    if stream.engine._backend.facts.nvidia_sm < 80:
         pytest.skip("needs an NVIDIA GPU with tensor cores")
     return stream
 
 
 def describe(stream, problem, impl):
-    if impl == "wgmma" and stream.engine._facts.nvidia_sm != 90:
+    if impl == "wgmma" and stream.engine._backend.facts.nvidia_sm != 90:
         pytest.skip("needs Hopper")
     return dnn.MatmulDesc(stream.engine, **problem, impl=impl)
 
@@ -62,11 +61,11 @@ def test_tiled(gpu_stream, rng, name, impl):
 def test_every_tile_that_the_tuner_may_choose(gpu_stream, rng, monkeypatch, impl, problem):
     engine = gpu_stream.engine
     lowering = describe(gpu_stream, problem, impl)._state.lowerings[0]
-    kernel, facts = lowering.selection.ranked[0], engine._facts
+    kernel, facts = lowering.selection.ranked[0], engine._backend.facts
     for tile in kernel.candidates(lowering.folded, facts):
         tuning = FrozenMap({kernel.tuning_key(lowering.folded): tuple(tile)})
-        monkeypatch.setattr(engine, "_facts", attrs.evolve(facts, tuning=tuning))
-        assert kernel.tile(lowering.folded, engine._facts) == tile
+        monkeypatch.setattr(engine._backend, "facts", attrs.evolve(facts, tuning=tuning))
+        assert kernel.tile(lowering.folded, engine._backend.facts) == tile
         check_matmul(describe(gpu_stream, problem, impl), gpu_stream, rng)
 
 
@@ -88,7 +87,7 @@ def test_buffers_at_odd_offsets(gpu_stream, rng, name):
 def describe_split(stream, impl):
     pd = describe(stream, quantized(48, 16384, 256, dst=dnn.MemoryDesc((48, 256), "f32")), impl)
     lowering = pd._state.lowerings[0]
-    tile = lowering.selection.ranked[0].tile(lowering.folded, pd.engine._facts)
+    tile = lowering.selection.ranked[0].tile(lowering.folded, pd.engine._backend.facts)
     assert (tile.splits if impl == "mma_decode" else tile.max_splits) > 1
     return pd
 
@@ -105,13 +104,13 @@ def test_split_k_gives_the_same_bits_every_time(gpu_stream, rng, impl):
 
 @pytest.mark.parametrize("impl", ["mma_decode", "mma", "wgmma"])
 @pytest.mark.parametrize("token", [0.0, -0.0, np.nan])
-def test_split_k_passes_on_any_sum_and_empties_the_mailbox(gpu_stream, rng, impl, token):
+def test_split_k_passes_on_any_sum_and_leaves_its_workspace_zero(gpu_stream, rng, impl, token):
     pd = describe_split(gpu_stream, impl)
     values = random_arguments(rng, pd.args) | {"src": np.full(pd.args["src"].dims, token)}
     np.testing.assert_array_equal(execute(pd, gpu_stream, values)["dst"], np.full((48, 256), token))
-    words = np.ones(MAILBOX_WORDS, np.uint32)
-    cl.enqueue_copy(gpu_stream.queue, words, gpu_stream._mailbox_buffer())
-    assert not words.any()
+    buffer = gpu_stream._queue.workspace(0, 0).split_k
+    words = memory_over(gpu_stream.engine, dnn.MemoryDesc((buffer.size,), "u8"), buffer, 0)
+    assert not words.numpy().any()
 
 
 def check_fp8_is_exact(stream, rng, dims, accumulation, low, high):

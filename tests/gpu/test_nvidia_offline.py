@@ -7,7 +7,6 @@ import pytest
 from nvidia_cases import CASES, dense, quantized
 
 from dnnpy import RUNTIME
-from dnnpy._core.device_facts import MAILBOX_WORDS
 from dnnpy.gpu.nvidia.gemm import decode_tiles, tiles
 from dnnpy.gpu.nvidia.gemm.operands import choose_operands
 
@@ -52,7 +51,6 @@ def test_every_decode_tile_fits_the_device(sm, m):
             assert tile.strips == 1 or tile.teams <= 15
             if tile.splits > 1:
                 assert tile.groups(1, m, n) <= tile.resident * facts.compute_units
-                assert tile.groups(1, m, n) * 256 * tile.octets * tile.strips <= MAILBOX_WORDS
 
 
 @pytest.mark.parametrize("sm", [80, 90])

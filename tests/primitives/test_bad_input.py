@@ -5,6 +5,7 @@ import inspect
 from functools import partial
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime_harness import filled, matmul_desc
@@ -83,6 +84,7 @@ def sources(pd):
     ]
 
 
+@pytest.mark.opencl
 def test_junk_in_any_argument_is_refused_or_harmless(engine, stream):
     faults = {}
     for call in (*descriptors(engine), *other_calls(engine, stream)):
@@ -102,6 +104,7 @@ def test_junk_in_any_argument_is_refused_or_harmless(engine, stream):
     assert not faults, "\n".join(f"{call}: {error!r}" for call, error in faults.items())
 
 
+@pytest.mark.opencl
 def test_every_descriptor_is_given_junk(engine):
     exported = {getattr(dnn, name) for name in dir(dnn) if name.endswith("Desc")} - {MemoryDesc}
     assert {call.func for call in descriptors(engine)} == exported

@@ -58,7 +58,7 @@ def test_missing_unknown_and_foreign_arguments(engine, call):
     args = arguments(pd)
     with pytest.raises(dnn.InvalidArguments, match=r"weights is missing, wei is unknown.*takes"):
         call(pd.create(), src=args["src"], wei=args["weights"], dst=args["dst"])
-    for wrong in (np.ones((4, 5), "f"), args["src"].buffer, None, 1.0):
+    for wrong in (np.ones((4, 5), "f"), args["src"].desc, None, 1.0):
         with pytest.raises(dnn.InvalidArguments, match=r"src must be a dnnpy\.Memory"):
             call(pd.create(), **{**args, "src": wrong})
 
@@ -83,6 +83,7 @@ def test_runtime_extents_must_agree(engine, call):
         call(pd.create(), **{**args, "dst": repeated})
 
 
+@pytest.mark.opencl
 def test_a_memory_cannot_reach_past_its_buffer(engine):
     memory = dnn.Memory(engine, SQUARE)
     for action, message in (
@@ -101,6 +102,7 @@ def test_a_memory_cannot_reach_past_its_buffer(engine):
             action()
 
 
+@pytest.mark.opencl
 def test_a_read_only_buffer_cannot_be_an_output(engine, call):
     pd = matmul_desc(engine)
     call(pd.create(), **arguments(pd))
@@ -122,6 +124,7 @@ def test_a_scratchpad_must_be_large_enough_and_apart(engine, call):
         call(pd.create(), **{**args, "src": scratchpad.view(pd.args["src"])})
 
 
+@pytest.mark.opencl
 def test_an_output_may_not_overlap_an_input(engine, call):
     primitive = matmul_desc(engine, 4, 4, 4).create()
     step = max(engine.device.mem_base_addr_align // 8, 128)

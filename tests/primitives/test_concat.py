@@ -2,10 +2,9 @@ import attrs
 import numpy as np
 import ocloc
 import ptxas
-import pyopencl as cl
 import pytest
 from concat_harness import as_gpu, check_concat, check_every_concat_kernel, sources
-from harness import Guarded, execute, random_arguments
+from harness import Guarded, execute, random_arguments, raw_bytes
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc
@@ -55,7 +54,7 @@ def test_sources_that_start_inside_a_block(stream, rng, dtype, tag):
     engine = as_gpu(stream.engine)
     checked = check_every_concat_kernel(engine, stream, rng, srcs, 1, joined(srcs, tag))
     assert "features" in checked
-    has_subgroups = {"cl_intel_subgroups_char", "cl_khr_fp16"} <= engine._facts.extensions
+    has_subgroups = {"cl_intel_subgroups_char", "cl_khr_fp16"} <= engine._backend.facts.extensions
     assert ("blocked" in checked) == (has_subgroups and tag != "byxf")
 
 
@@ -109,8 +108,7 @@ def test_padded_channels_along_a_spatial_axis_leave_no_nan(stream):
     srcs = [MemoryDesc((1, 1, height, 1), "f32", "nChw8c") for height in (1, 2)]
     for impl in dnn.ConcatDesc(stream.engine, srcs, 2).impls:
         dst = run(dnn.ConcatDesc(stream.engine, srcs, 2, impl=impl), stream, [[1], [2, 3]])
-        raw = np.empty(dst.desc.nbytes // 4, np.float32)
-        cl.enqueue_copy(stream.queue, raw, dst.buffer, src_offset=dst.offset)
+        raw = raw_bytes(dst, "f32")
         assert raw.tolist() == [1, *[0] * 7, 2, *[0] * 7, 3, *[0] * 7]
 
 
@@ -136,7 +134,7 @@ def test_a_thousand_sources_take_one_program_and_few_launches(stream, rng, tag):
     assert not pd.impl.endswith("ref")
     assert len(ocloc.program_texts(pd)) == 1
     selection = pd._state.lowerings[0].selection
-    launches = plan(selection.ranked[0], selection.problem, stream.engine._facts)
+    launches = plan(selection.ranked[0], selection.problem, stream.engine._backend.facts)
     assert len(launches) <= (16 if stream.engine.device.max_parameter_size >= 3840 else 46)
 
     arrays = [rng.standard_normal(src.dims).astype(np.float16) for src in srcs]
@@ -144,7 +142,7 @@ def test_a_thousand_sources_take_one_program_and_few_launches(stream, rng, tag):
 
 
 def test_sources_of_many_launches_keep_their_own_scales(stream, rng):
-    few_arguments = attrs.evolve(as_gpu(stream.engine)._facts, max_parameter_bytes=400)
+    few_arguments = attrs.evolve(as_gpu(stream.engine)._backend.facts, max_parameter_bytes=400)
     srcs = sources([3, 16, 21, 5, 1, 32, 7], "s8", "nChw16c")
     attr = dnn.Attr(scales={f"src_{index}": dnn.Quant() for index in range(len(srcs))})
     engine = ocloc.pretend(stream.engine, few_arguments)

@@ -13,17 +13,19 @@ import pytest
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc
+from dnnpy._runtime.programs import ProgramText
 
 BITS = int(os.environ.get("HUGE_BITS", "32"))  # 20 tries these tests out on any device.
 ELEMENTS = 2**BITS + 2 ** (BITS - 8)
 PERIOD = 251
 PERIODIC = """
-#define EACH(i) for (ulong i = get_global_id(0); i < size; i += get_global_size(0))
-kernel void repeat(global uchar* x, ulong period, ulong size) {
-    EACH(i) if (i >= period) x[i] = x[i % period];
+typedef struct { ulong period, size; } Sizes;
+#define EACH(i) for (ulong i = get_global_id(0); i < s.size; i += get_global_size(0))
+kernel void repeat(global uchar* x, Sizes s) {
+    EACH(i) if (i >= s.period) x[i] = x[i % s.period];
 }
-kernel void compare(global uchar* x, ulong period, ulong size, global ulong* fault) {
-    EACH(i) if (x[i] != x[i % period]) *fault = i;
+kernel void compare(global uchar* x, global ulong* fault, Sizes s) {
+    EACH(i) if (x[i] != x[i % s.period]) *fault = i;
 }
 """
 
@@ -33,8 +35,8 @@ class Tensors:
 
     def __init__(self, stream):
         self.engine, self.stream = stream.engine, stream
-        program = cl.Program(self.engine.context, PERIODIC).build(["-w"], cache_dir=False)
-        self._repeat, self._compare = program.repeat, program.compare
+        program = self.engine._backend.compile(ProgramText(PERIODIC))
+        self._repeat, self._compare = program.function("repeat"), program.function("compare")
 
     def repeating(self, desc, first_rows):
         memory = dnn.Memory(self.engine, desc)
@@ -51,7 +53,7 @@ class Tensors:
     def first_rows(self, memory):
         """Once all later rows are known to repeat them."""
         fault = dnn.Memory.from_numpy(self.engine, np.zeros(1, np.int64))
-        self._launch(self._compare, memory, fault.buffer)
+        self._launch(self._compare, memory, fault)
         assert not fault.numpy(), f"byte {fault.numpy()[0]} of {memory} is wrong"
         return self._first_period(memory).numpy().astype(np.float64)
 
@@ -79,8 +81,11 @@ class Tensors:
 
     def _launch(self, kernel, memory, *more, period=None):
         sizes = period or self._first_period(memory).desc.nbytes, memory.desc.nbytes
-        grid = (self.engine.device.max_compute_units * 2048,)
-        kernel(self.stream.queue, grid, None, memory.buffer, *map(np.uint64, sizes), *more).wait()
+        handles = [each._placement.buffer.handle for each in (memory, *more)]
+        grid = (self.engine.device.max_compute_units * 2048,), (128,)
+        launch = kernel.with_grid(*grid, len(handles), 2), handles, np.uint64(sizes).tobytes()
+        self.stream._queue.run([launch], None, ())
+        self.stream.wait()
 
 
 @pytest.fixture

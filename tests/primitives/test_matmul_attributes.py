@@ -231,7 +231,7 @@ def test_integer_sums_beyond_s32_do_not_wrap(stream):
 
 
 def test_f64_keeps_its_precision_through_the_epilogue(stream):
-    if not stream.engine._facts.has_f64:
+    if not stream.engine._backend.facts.has_f64:
         pytest.skip("needs cl_khr_fp64")
     tiny = 2.0**-40
     problem = matmul("2x8:8x8", "f64:f64:f64", post_ops=[Eltwise("linear", 1, tiny), Sum()])

@@ -91,6 +91,7 @@ def test_bad_arguments_are_named(stream, changes, message):
         dnn.matmul(**{"a": np.ones((3, 4)), "b": np.ones((4, 5)), "stream": stream} | changes)
 
 
+@pytest.mark.opencl
 def test_a_pyopencl_array_is_not_fetched_element_by_element(stream):
     array = pyopencl.array.to_device(stream.queue, np.ones((2, 2), np.float32))
     with pytest.raises(dnn.InvalidArguments, match=r"pass Memory.from_array\(b\)"):

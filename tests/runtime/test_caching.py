@@ -189,7 +189,7 @@ def test_a_blob_of_this_device_is_used_in_silence(blob, no_disk, caplog):
 @pytest.mark.parametrize("field", ["name", "driver"])
 def test_a_blob_of_another_device_or_driver_is_rebuilt_with_a_warning(field, no_disk, caplog):
     engine = dnn.Engine()
-    engine._facts = engine._programs._facts = attrs.evolve(engine._facts, **{field: "elsewhere"})
+    engine._backend.facts = attrs.evolve(engine._backend.facts, **{field: "elsewhere"})
     assert run_on_new_engine(matmul_desc(engine, impl="ref").create().cache_blob()) == (1, 0)
     assert "elsewhere" in caplog.text and "built from source" in caplog.text
 

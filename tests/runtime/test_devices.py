@@ -57,6 +57,7 @@ def test_selectors(many_devices, selector, name):
     assert devices.find_device(selector).name == name
 
 
+@pytest.mark.opencl
 def test_a_selector_that_matches_nothing_lists_the_devices(many_devices, monkeypatch):
     with pytest.raises(dnn.DeviceError, match=r"'gpu:2' matches no.*gpu:1 \(Iris"):
         dnn.Engine("gpu:2")
@@ -79,6 +80,7 @@ def test_the_devices_command(engine, capsys):
     assert dnn.Engine(selector).device.name == engine.device.name
 
 
+@pytest.mark.opencl
 def test_with_no_driver_import_works_and_an_engine_says_how_to_get_one(tmp_path):
     code = """
         os.environ.pop("OCL_ICD_FILENAMES", None)
@@ -126,11 +128,11 @@ def test_fork_works_before_the_first_engine_and_is_refused_after():
         stream, pd = dnn.Stream(engine), matmul_desc(engine)
         primitive, args = pd.create(), arguments(pd)
         bound = primitive.bind(**args)
-        done = bound(stream)
+        done, context = bound(stream), dnn.Engine(runtime="opencl").context
         in_child(
             dnn.Engine, dnn.devices, stream.wait, done.wait, args["dst"].numpy,
             primitive.cache_blob,
-            lambda: dnn.Engine.from_context(engine.context),
+            lambda: dnn.Engine.from_context(context),
             lambda: dnn.Stream(engine),
             lambda: dnn.Memory(engine, pd.args["src"]),
             lambda: args["src"].write(stream, np.ones((4, 5))),
@@ -145,28 +147,32 @@ def test_fork_works_before_the_first_engine_and_is_refused_after():
 
 def test_f16_needs_no_extension():
     engine = dnn.Engine()
-    hidden = engine._facts.extensions - {"cl_khr_fp16"}
-    engine._facts = attrs.evolve(engine._facts, extensions=hidden)
+    hidden = engine._backend.facts.extensions - {"cl_khr_fp16"}
+    engine._backend.facts = attrs.evolve(engine._backend.facts, extensions=hidden)
     for impl in matmul_desc(engine, 1, 2, 1, "f16", "f16").impls:
         pd = matmul_desc(engine, 1, 2, 1, "f16", "f16", impl=impl)
         args = arguments(pd, src=[[1.5, 2]], weights=[[2], [0.25]])
         pd.create().execute(dnn.Stream(engine), **args)
         assert args["dst"].numpy() == 3.5, impl
-    assert not any("EXTENSION cl_khr_fp16" in t.source for t in engine._programs._programs._entries)
+    assert not any(
+        "EXTENSION cl_khr_fp16" in t.source for t in engine._backend.programs._programs._entries
+    )
 
 
 def test_f64_is_refused_where_the_device_lacks_it():
     engine = dnn.Engine()
-    engine._facts = attrs.evolve(engine._facts, extensions=frozenset())
+    engine._backend.facts = attrs.evolve(engine._backend.facts, extensions=frozenset())
     with pytest.raises(dnn.Unimplemented, match="lacks cl_khr_fp64"):
         matmul_desc(engine, dtype="f64")
 
 
+@pytest.mark.opencl
 def test_two_contexts_take_turns(engine):
     engines = [engine, dnn.Engine(engine.device)]
     assert [product_of_ones(matmul_desc(each)) for each in engines * 2] == [{5}] * 4
 
 
+@pytest.mark.opencl
 def test_the_callers_queue_and_buffer_are_used_with_no_copy(engine):
     context = cl.Context([engine.device])
     queue = cl.CommandQueue(context)
@@ -184,6 +190,7 @@ def test_the_callers_queue_and_buffer_are_used_with_no_copy(engine):
     assert result.get().tolist() == [[1, 2], [5, 6]]
 
 
+@pytest.mark.opencl
 def test_objects_of_another_context_are_refused(engine, stream):
     other, pd = dnn.Engine(engine.device), matmul_desc(engine)
     args, foreign = arguments(pd), arguments(matmul_desc(other))
@@ -206,3 +213,49 @@ def test_the_runtime_of_the_cpu_extra_is_found_where_it_is_installed():
     is_installed = any(importlib.metadata.distributions(name="intel-opencl-rt"))
     is_found = any(device.platform.name == "Intel(R) OpenCL" for device in dnn.devices())
     assert is_found or not is_installed
+
+
+def test_two_intel_gpus_on_platforms_of_one_name_are_both_kept(many_devices, monkeypatch):
+    platforms = [fake_platform("Intel(R) OpenCL Graphics", (n, GPU, "")) for n in ("Arc", "UHD")]
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms * 2)
+    assert [device.name for device in dnn.devices()] == ["Arc", "UHD"]
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "registered", "is_added"),
+    [(True, None, True), (False, None, False), (True, "pocl.icd", False)],
+)
+def test_nvidias_library_is_found_without_its_icd_file(
+    monkeypatch, tmp_path, has_gpu, registered, is_added
+):
+    if registered:
+        (tmp_path / registered).touch()
+    monkeypatch.setattr(devices, "_NVIDIA_DEVICE_FILES", [tmp_path] * has_gpu)
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    monkeypatch.setenv("OCL_ICD_FILENAMES", "mine.so")
+    devices._announce_unregistered_drivers()
+    libraries = os.environ["OCL_ICD_FILENAMES"].split(os.pathsep)
+    assert libraries[0] == "mine.so" and ("libnvidia-opencl.so.1" in libraries) == is_added
+
+
+def test_where_it_is_absent_the_error_says_what_to_install(many_devices):
+    with pytest.raises(dnn.DeviceError, match=r"not found for T4.*libnvidia-opencl\.so\.1"):
+        devices.nvidia_device("T4", 0)
+
+
+def test_the_runtime_is_checked_and_the_variable_is_only_a_default(monkeypatch):
+    with pytest.raises(dnn.InvalidArguments, match="runtime='metal' is not one of opencl, cuda"):
+        dnn.Engine(runtime="metal")
+    with pytest.raises(dnn.InvalidArguments, match="takes a GPU"):
+        dnn.Engine("cpu", runtime="cuda")
+    monkeypatch.setenv("DNNPY_RUNTIME", " CUDA ")
+    assert dnn.Engine(dnn.devices()[0]).runtime == "opencl"
+    monkeypatch.setenv("DNNPY_RUNTIME", "cud")
+    with pytest.raises(dnn.InvalidArguments, match="DNNPY_RUNTIME='cud'"):
+        dnn.Engine()
+
+
+def test_there_is_one_default_engine():
+    result = dnn.matmul(np.ones((1, 2), "f"), np.ones((2, 1), "f"))
+    assert result == 2 and dnn.Engine.default() is dnn.Engine.default()
+    assert dnn.Engine.default().programs_built > 0

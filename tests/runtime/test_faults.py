@@ -14,6 +14,7 @@ import pytest
 from runtime_harness import arguments, filled, matmul_desc, product_of_ones
 
 import dnnpy as dnn
+from dnnpy._runtime.programs import ProgramText
 from dnnpy.primitives.gemm import GEMM
 
 COMPLETE = cl.command_execution_status.COMPLETE
@@ -67,6 +68,7 @@ def test_threads_that_create_at_once_build_once(eager_threads):
     assert engine.programs_built == 1
 
 
+@pytest.mark.opencl
 def test_the_event_covers_every_launch(engine, stream):
     for impl in matmul_desc(engine, 1, 8192, 16).impls:
         pd = matmul_desc(engine, 1, 8192, 16, impl=impl)
@@ -78,6 +80,7 @@ def test_the_event_covers_every_launch(engine, stream):
 
 
 @pytest.mark.parametrize("how", ["execute", "bind"])
+@pytest.mark.opencl
 def test_everything_but_the_result_may_be_dropped_in_flight(how):
     engine = dnn.Engine()
     stream, pd = dnn.Stream(engine), matmul_desc(engine, k=2, n=4, dst="u4")
@@ -94,6 +97,7 @@ def test_everything_but_the_result_may_be_dropped_in_flight(how):
 
 
 @pytest.mark.parametrize("how", ["execute", "bind"])
+@pytest.mark.opencl
 def test_a_borrowed_host_array_outlives_the_call_that_reads_it(engine, how):
     pd, stream, host = matmul_desc(engine), dnn.Stream(engine), np.full((4, 5), 2, np.float32)
     primitive, args = pd.create(), arguments(pd)
@@ -126,7 +130,7 @@ def test_an_engine_and_short_lived_streams_are_freed():
     for _ in range(40):
         primitive.execute(dnn.Stream(engine), **args).wait()
         bound(dnn.Stream(engine)).wait()
-    assert len(args["dst"]._storage.writes) < 20
+    assert len(args["dst"]._placement.storage.writes) < 20
     dropped = weakref.ref(engine)
     del engine, pd, primitive, args, bound
     gc.collect()
@@ -188,7 +192,7 @@ def test_each_kernel_can_be_forced_and_turned_off(engine, monkeypatch):
 
 def test_an_oversized_buffer_names_its_size_and_the_limit():
     engine = dnn.Engine()
-    engine._max_allocation = 2**20
+    engine._backend.max_allocation = 2**20
     with pytest.raises(dnn.DeviceError, match=r"\(1024, 512\).* needs 2 MiB.* is 1 MiB"):
         dnn.Memory(engine, dnn.MemoryDesc((1024, 512), "f32"))
     pd = matmul_desc(engine, 70_000, 2, 4, dst="u4")
@@ -197,6 +201,7 @@ def test_an_oversized_buffer_names_its_size_and_the_limit():
     assert product_of_ones(matmul_desc(engine)) == {5}
 
 
+@pytest.mark.opencl
 def test_a_full_device_is_a_clear_error_and_the_engine_goes_on(engine, monkeypatch):
     """Drivers report it when a buffer is made, first written, or first used by a launch."""
 
@@ -209,7 +214,7 @@ def test_a_full_device_is_a_clear_error_and_the_engine_goes_on(engine, monkeypat
         (cl, "Buffer", full, lambda: dnn.Memory(engine, pd.args["src"])),
         (cl, "enqueue_copy", full, lambda: arguments(pd)),
         (cl, "enqueue_nd_range_kernel", full, lambda: primitive.execute(stream, **args)),
-        (stream, "_launch", lambda *_: -4, lambda: primitive.bind(**args)(stream)),
+        (stream._queue, "launch_eventless", lambda *_: -4, lambda: primitive.bind(**args)(stream)),
     ):
         with monkeypatch.context() as patch, pytest.raises(dnn.DeviceError, match="out of memory"):
             patch.setattr(owner, name, fake)
@@ -229,3 +234,14 @@ def test_a_gpu_that_is_really_full(engine):
             absolute.execute(stream, src=held[-1], dst=held[-1]).wait()
     held.clear()
     assert product_of_ones(matmul_desc(engine), stream=stream) == {5}
+
+
+def test_an_edit_of_ptx_that_matches_nothing_is_an_error():
+    text = ProgramText("", binary_edits=((b".target sm_90", b".target sm_90a"),))
+    assert text.edited(b".target sm_90\n") == b".target sm_90a\n"
+    with pytest.raises(dnn.DeviceError, match=r"no '\.target sm_90' to edit"):
+        dnn.Engine()._backend.compile(
+            attrs.evolve(
+                text, source="kernel void k() {}", binary_edits=((b".target sm_90", b""),) * 2
+            )
+        )

@@ -1,6 +1,6 @@
 import numpy as np
-import pyopencl as cl
 import pytest
+from harness import raw_bytes
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc
@@ -63,7 +63,17 @@ def test_the_old_name_is_the_same_class():
 def test_a_view_keeps_its_buffer_out_of_the_pool(stream):
     pool, desc = dnn.MemoryPool(stream), MemoryDesc((8,), "s32")
     view = pool.memory(desc).submemory((4,), (2,))
-    assert pool.memory(desc).buffer.int_ptr != view.buffer.int_ptr
+    assert pool.memory(desc)._placement.storage is not view._placement.storage
+
+
+@pytest.mark.opencl
+def test_so_does_the_callers_hold_on_the_buffer(stream):
+    pool, desc = dnn.MemoryPool(stream), MemoryDesc((8,), "s32")
+    buffer = pool.memory(desc).buffer
+    assert pool.memory(desc).buffer.int_ptr != buffer.int_ptr
+    del buffer
+    pool.release()
+    assert pool.nbytes == 0
 
 
 def test_memories_lie_apart_in_one_buffer(stream, rng):
@@ -75,7 +85,7 @@ def test_memories_lie_apart_in_one_buffer(stream, rng):
         memory.write(stream, value)
     stream.wait()
     for memory, value in zip(memories, values, strict=True):
-        assert memory.buffer is memories[0].buffer
+        assert memory._placement.buffer is memories[0]._placement.buffer
         assert memory.offset % 16 == 0
         np.testing.assert_array_equal(memory.numpy().astype(int), value)
 
@@ -84,8 +94,7 @@ def test_reused_padding_is_zero(stream):
     pool = dnn.MemoryPool(stream)
     pool.memory(MemoryDesc((16,), "f32")).write(stream, np.ones(16))
     size = pool.nbytes
-    padded, raw = pool.memory(MemoryDesc((3,), "f32", "A16a")), np.empty(16, np.float32)
-    cl.enqueue_copy(stream.queue, raw, padded.buffer)
+    raw = raw_bytes(pool.memory(MemoryDesc((3,), "f32", "A16a")), "f32")
     assert pool.nbytes == size
     assert not raw[3:].any()
 

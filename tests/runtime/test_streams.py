@@ -8,6 +8,7 @@ import pytest
 
 import dnnpy as dnn
 
+pytestmark = pytest.mark.opencl
 COMPLETE = cl.command_execution_status.COMPLETE
 
 
@@ -111,3 +112,18 @@ def test_a_wrong_stream_or_wait_list_is_named(engine, stream, how):
     for wrong in (cl.enqueue_marker(stream.queue), [None], 3):
         with pytest.raises(dnn.InvalidArguments, match="wait_for"):
             copy(how, stream, wrong, **args)
+
+
+@pytest.mark.parametrize("how", ["bound", "execute"])
+def test_a_call_with_no_rows_does_not_hide_an_earlier_write(engine, how):
+    stream, rows = make_stream(engine, "out of order"), dnn.MemoryDesc((dnn.RUNTIME, 6), "f32")
+    primitive = dnn.EltwiseDesc(engine, "abs", rows).create()
+    src, dst, done = filled(engine, 3), filled(engine, 0), cl.UserEvent(engine.context)
+    done.set_status(COMPLETE)
+    primitive.execute(stream, [late_event(engine)], src=src, dst=dst)
+    none = {name: m.submemory((0, 6), (0, 0)) for name, m in (("src", src), ("dst", dst))}
+    if how == "bound":
+        primitive.bind(**none)(stream, [done])
+    else:
+        primitive.execute(stream, [done], **none)
+    assert (dst.numpy() == 3).all()

@@ -87,7 +87,14 @@ def test_creation_lines_show_the_nested_gemm_after_the_fold(lines):
     nested, first, _, second = (line.split(",") for line in lines())
     assert first[3] in ("create:cache_miss", "create:persistent_cache_hit")
     assert second[:-1] == [
-        *("dnnpy_verbose", "v1", "primitive", "create:cache_hit", engine._facts.kind, "matmul"),
+        *(
+            "dnnpy_verbose",
+            "v1",
+            "primitive",
+            "create:cache_hit",
+            engine._backend.facts.kind,
+            "matmul",
+        ),
         *("generic:gemm:ref", "undef"),
         "src:f16::blocked:abc::f0 wei:s4:a:blocked:abc::f0 bia:f32::blocked:abc::f0_mask4 "
         "dst:f16::blocked:abc::f0",

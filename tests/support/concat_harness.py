@@ -15,7 +15,7 @@ def sources(extents, dtype="f32", tag=None, dims=(2, None, 3, 4)):
 
 def as_gpu(engine):
     """The same device with a GPU's kernels."""
-    return pretend(engine, attrs.evolve(engine._facts, kind="gpu"))
+    return pretend(engine, attrs.evolve(engine._backend.facts, kind="gpu"))
 
 
 def write_with_junk_padding(memory, stream, values):

@@ -4,7 +4,6 @@ import math
 
 import ml_dtypes
 import numpy as np
-import pyopencl as cl
 from hypothesis import settings
 
 import dnnpy as dnn
@@ -59,30 +58,30 @@ class Guarded:
     """A memory in a poisoned buffer. Bytes that its descriptor does not cover must stay so."""
 
     def __init__(self, engine, desc, values=None, misalign=0):
-        self.queue = cl.CommandQueue(engine.context, engine.device)
-        start = GUARD + misalign * max(1, desc.dtype.bits // 8)
-        size = start + desc.nbytes + desc.offset0 * 8 + GUARD
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        buffer = cl.Buffer(engine.context, flags, hostbuf=np.full(size, POISON, np.uint8))
-        self.memory = dnn.Memory.from_buffer(engine, desc, buffer, start)
-        stream = dnn.Stream.from_queue(engine, self.queue)
+        self.start = GUARD + misalign * max(1, desc.dtype.bits // 8)
+        size = self.start + desc.nbytes + desc.offset0 * 8 + GUARD
+        self.bytes = dnn.Memory.from_numpy(engine, np.full(size, POISON, np.uint8))
+        self.memory = self.bytes.view(desc, self.start)
         if values is not None:
-            self.memory.write(stream, values)
-        stream.wait()
+            self.memory.write(dnn.Stream(engine), values)
 
     def raw(self):
-        raw = np.empty(self.memory.buffer.size, np.uint8)
-        cl.enqueue_copy(self.queue, raw, self.memory.buffer)
-        return raw
+        return self.bytes.numpy()
 
     def check_surroundings(self, values):
         """Guards and gaps are still poison, and padding is zero, as after a write from the host."""
         desc = self.memory.desc
-        misalign = (self.memory.offset - GUARD) // max(1, desc.dtype.bits // 8)
+        misalign = (self.start - GUARD) // max(1, desc.dtype.bits // 8)
         expected = Guarded(self.memory.engine, desc, values, misalign)
         np.testing.assert_array_equal(
             self.raw(), expected.raw(), "bytes outside the tensor changed"
         )
+
+
+def raw_bytes(memory, dtype="u8"):
+    """All that a memory spans, as it is stored."""
+    count = memory.desc.nbytes * 8 // dnn.DType(dtype).bits
+    return memory.view(dnn.MemoryDesc((count,), dtype)).numpy()
 
 
 def execute(pd, stream, values, descs=None, misalign=0):

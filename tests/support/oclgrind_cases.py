@@ -80,7 +80,7 @@ def others():
 
 def simulator(**facts):
     engine = dnn.Engine("oclgrind")
-    engine._facts = attrs.evolve(engine._facts, **facts)
+    engine._backend.facts = attrs.evolve(engine._backend.facts, **facts)
     return dnn.Stream(engine)
 
 

@@ -45,7 +45,8 @@ GPUS = {
 def pretend(engine, facts):
     """An engine whose descriptors dispatch for `facts`. Do not call their `create()`."""
     other = copy.copy(engine)
-    other._facts = facts
+    other._backend = copy.copy(engine._backend)
+    other._backend.facts = facts
     return other
 
 
@@ -54,7 +55,7 @@ def program_texts(pd):
     texts = {}
     for lowering in pd._state.lowerings:
         for variant in lowering.folded.variants():
-            steps = plan(lowering.select(variant).ranked[0], variant, pd.engine._facts)
+            steps = plan(lowering.select(variant).ranked[0], variant, pd.engine._backend.facts)
             texts.update(dict.fromkeys(step.launch.text for step in steps))
     return list(texts)
 
@@ -83,5 +84,5 @@ def check_compiles_without_spills(pd):
     texts = program_texts(pd)
     assert texts
     for text in texts:
-        spilled = spilled_bytes(assembly(text.source, pd.engine._facts.name, text.options))
-        assert not spilled, f"{pd} spills {spilled} bytes on {pd.engine._facts.name}"
+        spilled = spilled_bytes(assembly(text.source, pd.engine._backend.facts.name, text.options))
+        assert not spilled, f"{pd} spills {spilled} bytes on {pd.engine._backend.facts.name}"

@@ -11,7 +11,7 @@ from runtime_harness import arguments, filled, matmul_desc
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc
-from dnnpy._runtime.memory import Storage
+from dnnpy._runtime.interface import Storage
 
 
 def int4_batches(engine):
@@ -61,7 +61,7 @@ def usage():
     return {
         "resident_bytes": pages * resource.getpagesize(),
         "python_objects": len(gc.get_objects()),
-        "live_buffers": len(Storage._by_address),
+        "live_buffers": len(Storage._by_allocation),
     }
 
 

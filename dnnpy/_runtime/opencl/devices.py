@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import attrs
 import pyopencl as cl
@@ -12,37 +13,17 @@ import pyopencl as cl
 from ..._core.device_facts import DeviceFacts
 from ..._core.errors import DeviceError, InvalidArguments
 from .. import tuning
+from ..failures import ForkState, driver_error
 
 _HOW_TO_GET_A_DEVICE = (
     "no OpenCL device was found. Install your GPU's driver, or a CPU runtime from dnnpy's "
     "checkout: `pip install '.[cpu]'` (Intel's, for any x86-64 CPU) or `pip install '.[pocl]'`"
 )
+NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
+_NVIDIA_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")
 _TARGETS_BELOW_AVX512 = ("core-avx2", "corei7-avx", "corei7")
 _FIRST_WITH_BF16 = "2026.22"
 """The oldest release of Intel's CPU runtime that is known to compile bf16 dot products."""
-
-
-class ForkState:
-    """Drivers do not survive a fork, so a child of a process that started OpenCL must stay out."""
-
-    opencl_started = False
-    unusable = False
-
-    @classmethod
-    def check(cls) -> None:
-        if cls.unusable:
-            raise DeviceError(
-                "this process was forked after OpenCL started, and drivers hang there. Use "
-                "multiprocessing's 'spawn' start method, or create the first Engine after the fork"
-            )
-
-    @classmethod
-    def _after_fork(cls) -> None:
-        cls.unusable = cls.opencl_started
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=ForkState._after_fork)
 
 
 @contextlib.contextmanager
@@ -52,11 +33,6 @@ def device_errors(action: str) -> Iterator[None]:
         yield
     except cl.Error as error:
         raise driver_error(action, error, isinstance(error, cl.MemoryError)) from error
-
-
-def driver_error(action: str, detail: object, is_memory: bool) -> DeviceError:
-    cause = "the device is out of memory" if is_memory else "driver error"
-    return DeviceError(f"{action} failed: {cause} ({detail})")
 
 
 def devices() -> list[cl.Device]:
@@ -74,23 +50,41 @@ def selectors() -> dict[str, cl.Device]:
     return named
 
 
-def find_device(selector: str) -> cl.Device:
+def parse_selector(selector: str) -> tuple[str, int]:
     """`selector` is a kind or a part of a device's or platform's name, then maybe `:index`."""
-    found = devices()
-    if not found:
-        raise DeviceError(_HOW_TO_GET_A_DEVICE)
     word, _, index = selector.strip().lower().partition(":")
     if index and not index.isdecimal():
         raise InvalidArguments(f"device={selector!r}: the part after ':' must be an index")
+    return word, int(index or 0)
+
+
+def find_device(selector: str) -> cl.Device:
+    found = devices()
+    if not found:
+        raise DeviceError(_HOW_TO_GET_A_DEVICE)
+    word, index = parse_selector(selector)
     if word in ("gpu", "cpu", "other"):
         found = [device for device in found if _kind(device) == word]
     else:
         word = word.replace("pocl", "portable computing language")
         found = [d for d in found if word in f"{d.platform.name} {d.name}".lower()]
-    if int(index or 0) >= len(found):
+    if index >= len(found):
         known = ", ".join(f"{n} ({d.name}, {d.platform.name})" for n, d in selectors().items())
         raise DeviceError(f"device={selector!r} matches no OpenCL device. There are: {known}")
-    return found[int(index or 0)]
+    return found[index]
+
+
+def nvidia_device(name: str, pci_bus: int) -> cl.Device:
+    """What compiles for a GPU that CUDA has found. Asking for it makes no context."""
+    alike = [d for d in devices() if d.platform.name == "NVIDIA CUDA" and d.name.strip() == name]
+    if not alike:
+        raise DeviceError(
+            f"NVIDIA's OpenCL compiler, which builds dnnpy's kernels, was not found for {name}. "
+            f"Install the part of the driver that has {NVIDIA_LIBRARY} (Debian: nvidia-opencl-icd; "
+            "Ubuntu: libnvidia-compute-*), or start the container with "
+            "NVIDIA_DRIVER_CAPABILITIES=compute,utility"
+        )
+    return next((device for device in alike if device.pci_bus_id_nv == pci_bus), alike[0])
 
 
 def facts_of(device: cl.Device) -> DeviceFacts:
@@ -147,17 +141,19 @@ def _kind(device: cl.Device) -> str:
 
 @functools.cache
 def _discover() -> tuple[cl.Device, ...]:
-    ForkState.opencl_started = True
+    ForkState.driver_started = True
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         return ()
-    # One driver is often registered twice, by the system and by a wheel.
-    distinct = {(platform.name, platform.version): platform for platform in platforms}
-    found: list[cl.Device] = []
-    for platform in distinct.values():
+    # One driver is often registered twice, by the system and by a wheel. But Intel's gives each
+    # family of GPUs a platform of the same name, so the devices must be the same too.
+    distinct: dict[tuple[str, ...], list[cl.Device]] = {}
+    for platform in platforms:
         with contextlib.suppress(cl.Error):  # One broken driver must not hide the others.
-            found += platform.get_devices()
+            own = platform.get_devices()
+            distinct[(platform.name, platform.version, *(device.name for device in own))] = own
+    found = [device for own in distinct.values() for device in own]
 
     def preference(device: cl.Device) -> tuple[bool, bool]:
         if _kind(device) == "gpu":
@@ -167,18 +163,33 @@ def _discover() -> tuple[cl.Device, ...]:
     return tuple(sorted(found, key=preference))
 
 
-def _announce_intel_runtime() -> None:
-    """Intel's wheel registers no driver, so the loader has to be told where it lies."""
+def _intel_libraries() -> list[str]:
+    """Intel's wheel registers no driver."""
     try:
         files = importlib.metadata.files("intel-opencl-rt") or []
     except importlib.metadata.PackageNotFoundError:
-        return
-    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
-    for file in files:
-        if file.name in ("libintelocl.so", "intelocl64.dll"):
-            known.append(os.path.normpath(str(file.locate())))
-    os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys(known))
+        return []
+    names = ("libintelocl.so", "intelocl64.dll")
+    return [os.path.normpath(str(file.locate())) for file in files if file.name in names]
+
+
+def _nvidia_libraries() -> list[str]:
+    """Containers often get NVIDIA's library without the file that registers it."""
+    if not any(map(os.path.exists, _NVIDIA_DEVICE_FILES)):
+        return []
+    chosen = os.environ.get("OCL_ICD_VENDORS")
+    if chosen:  # Whoever names drivers wants only those.
+        is_settled = not os.path.isdir(chosen) or any(Path(chosen).glob("*.icd"))
+    else:
+        is_settled = any(Path("/etc/OpenCL/vendors").glob("*nvidia*.icd"))
+    return [] if is_settled else [NVIDIA_LIBRARY]
+
+
+def _announce_unregistered_drivers() -> None:
+    if libraries := [*_intel_libraries(), *_nvidia_libraries()]:
+        known = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys([*known, *libraries]))
 
 
 # The loader reads its settings once, and the caller may well use pyopencl before any Engine.
-_announce_intel_runtime()
+_announce_unregistered_drivers()

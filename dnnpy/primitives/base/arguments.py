@@ -8,31 +8,23 @@ from collections.abc import Collection, Mapping
 from typing import Any, cast
 
 import numpy as np
-import pyopencl as cl
 
 from ..._core import host_layout
 from ..._core.dtypes import DType
 from ..._core.errors import InvalidArguments
 from ..._core.memory_desc import MemoryDesc, admits, layout_of, with_dtype
-from ..._runtime.engine import Engine
-from ..._runtime.memory import Memory
+from ..._runtime.engine import backend_of
+from ..._runtime.interface import Backend
+from ..._runtime.memory import Memory, placement_of
+from .call import Slot
 
 _OVERLAP_SEARCH_LIMIT: Any = 100_000
 _NEVER_IN_PLACE = ("scratchpad", "dropout_mask", "dst_scales")
 _STRUCT_FORMATS = {DType.f32: "<f", DType.s32: "<i", DType.s64: "<q"}
 
 
-class Slot:
-    """What a launch reads of a Memory. A number has no buffer, and its bits as the base."""
-
-    __slots__ = ("_base", "_handle")
-
-    def __init__(self, handle: cl.Buffer | None, base: int) -> None:
-        self._handle, self._base = handle, base
-
-
 def check_arguments(
-    engine: Engine,
+    backend: Backend,
     expected: Mapping[str, MemoryDesc],
     outputs: Collection[str],
     may_be_numbers: Collection[str],
@@ -48,8 +40,8 @@ def check_arguments(
     descs = dict(expected)
     for name, value in args.items():
         if isinstance(value, Memory):
-            _check_memory(engine, name, expected[name], value)
-            if name in outputs and value._region.is_read_only:
+            _check_memory(backend, name, expected[name], value)
+            if name in outputs and placement_of(value).buffer.is_read_only:
                 raise InvalidArguments(f"{name} is an output, but its buffer is READ_ONLY")
             descs[name] = value.desc
         elif name not in may_be_numbers:
@@ -64,9 +56,9 @@ def _wrong_type(name: str, wanted: str, value: Any) -> InvalidArguments:
     return InvalidArguments(message)
 
 
-def _check_memory(engine: Engine, name: str, expected: MemoryDesc, memory: Memory) -> None:
+def _check_memory(backend: Backend, name: str, expected: MemoryDesc, memory: Memory) -> None:
     given = memory.desc
-    if memory.engine._context_id != engine._context_id:
+    if backend_of(memory.engine).context_id != backend.context_id:
         raise InvalidArguments(f"{name} belongs to another engine's context")
     if name == "scratchpad":
         if given.nbytes < expected.nbytes or not layout_of(given).is_dense:
@@ -102,7 +94,7 @@ def number_slot(name: str, dtype: DType, value: Any) -> Slot:
     if is_plain and dtype in _STRUCT_FORMATS:
         try:
             bits = struct.pack(_STRUCT_FORMATS[dtype], value)
-            return Slot(None, int.from_bytes(bits, "little", signed=True))
+            return (None, int.from_bytes(bits, "little", signed=True))
         except (struct.error, OverflowError):
             pass  # The general way rounds it, or says what is wrong.
     number = cast(float, value)
@@ -114,7 +106,7 @@ def number_slot(name: str, dtype: DType, value: Any) -> Slot:
 @functools.lru_cache(maxsize=4096, typed=True)
 def _converted_slot(name: str, dtype: DType, value: Any) -> Slot:
     code = host_layout.as_codes(host_layout.convert([value], dtype, name), dtype)
-    return Slot(None, int(code.astype(np.uint64).view(np.int64)[0]))
+    return (None, int(code.astype(np.uint64).view(np.int64)[0]))
 
 
 def check_overlap(
@@ -124,7 +116,9 @@ def check_overlap(
     for name in outputs:
         output = args[name]
         for other_name, other in args.items():
-            if getattr(other, "_storage", None) is not output._storage or other_name == name:
+            if not isinstance(other, Memory) or other_name == name:
+                continue
+            if placement_of(other).storage is not placement_of(output).storage:
                 continue
             if other_name in in_place and name not in _NEVER_IN_PLACE and _is_same(output, other):
                 continue
@@ -137,15 +131,18 @@ def check_overlap(
 
 def _is_same(first: Memory, second: Memory) -> bool:
     """Whether both put every element in the same place."""
-    one, other = first._desc, second._desc
-    return first._nibbles == second._nibbles and (
+    one, other = first.desc, second.desc
+    return placement_of(first).nibbles == placement_of(second).nibbles and (
         layout_of(one).key == layout_of(other).key
         or (one.dtype.bits == other.dtype.bits and admits(with_dtype(one, other.dtype), other))
     )
 
 
 def _overlaps(first: Memory, second: Memory) -> bool:
-    (start, end), (other_start, other_end) = first._nibbles, second._nibbles
+    (start, end), (other_start, other_end) = (
+        placement_of(first).nibbles,
+        placement_of(second).nibbles,
+    )
     if max(start, other_start) >= min(end, other_end):
         return False
     try:
@@ -163,7 +160,7 @@ class _Footprint:
         self.__array_interface__ = {
             "version": 3,
             "typestr": f"|V{size}",
-            "data": (4096 + memory._nibbles[0], True),
+            "data": (4096 + placement_of(memory).nibbles[0], True),
             "shape": tuple(digit.size for digit in digits),
             "strides": tuple(digit.stride * size for digit in digits),
         }

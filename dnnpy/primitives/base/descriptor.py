@@ -5,8 +5,8 @@ import copy
 import hashlib
 import os
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import attrs
 
@@ -14,20 +14,20 @@ from ..._codegen.problem import Problem
 from ..._codegen.view import View
 from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
-from ..._core.errors import Error, InvalidArguments
+from ..._core.errors import Error, InvalidArguments, require_instance
 from ..._core.extents import as_integer, format_dims
 from ..._core.frozen_map import FrozenMap
 from ..._core.lru import LruCache
 from ..._core.memory_desc import MemoryDesc, layout_of, require_desc
 from ..._core.version import __version__
-from ..._runtime.engine import Engine, require_instance
+from ..._runtime.engine import Engine, backend_of
 from ..._runtime.verbose import verbose
 from ...attrs.attr import Attr
 from . import verbose_info
 from .argument_order import explaining_order
 from .dispatch import Kernels, Policy, location_of
 from .lowering import Lowering
-from .primitive import Primitive
+from .primitive import Described, Primitive, Settled
 from .side_views import Descs
 
 Work = Sequence[tuple[Kernels, Problem]]
@@ -45,14 +45,7 @@ class _Request:
     settings: Hashable
 
 
-class _Settled(NamedTuple):
-    lowerings: tuple[Lowering, ...]
-    args: FrozenMap[MemoryDesc]
-    outputs: tuple[str, ...]
-    numbers: frozenset[str]
-
-
-_settled: LruCache[tuple[_Request, _Settled]] = LruCache(1024)
+_settled: LruCache[tuple[_Request, Settled]] = LruCache(1024)
 _cache_capacity: int | None = None
 
 
@@ -73,15 +66,11 @@ def get_primitive_cache_capacity() -> int:
     return int(setting)
 
 
-class Descriptor(abc.ABC):
+class Descriptor(Described):
     """A checked problem with its kernel chosen. Nothing is compiled until `create()`."""
 
     _kind: ClassVar[str]
     _prop_kind: ClassVar[str] = "undef"
-    _in_place: ClassVar[tuple[str, ...]] = ()
-    """The inputs that may be the very same memory as an output, beside post-op operands."""
-    _check_call: Callable[[Mapping[str, Any]], None] | None = None
-    """A method, if any, that checks the numbers of each call once their types are known good."""
 
     def __init_subclass__(cls) -> None:
         if "__init__" in vars(cls):
@@ -108,7 +97,7 @@ class Descriptor(abc.ABC):
                 for name, desc in descs.items()
                 if not (name.endswith("bias") and _is_absent(desc))
             )
-            policy = Policy.from_environment(engine._facts, impl)
+            policy = Policy.from_environment(backend_of(engine).facts, impl)
             request = _Request(type(self), self._given, self.attr, policy, settings)
             # Equal descriptors share one request, so the primitive cache finds it by identity.
             known = _settled.get(request) or _settled.put(request, (request, self._settle(policy)))
@@ -116,7 +105,7 @@ class Descriptor(abc.ABC):
         except Error as error:
             if verbose.check:
                 message = f"create:check,{self._kind},{error},{location_of(error)}"
-                engine._log(self._kind, message)
+                backend_of(engine).log(self._kind, message)
             raise
         if verbose.dispatch:
             self._log_dispatch()
@@ -162,13 +151,14 @@ class Descriptor(abc.ABC):
     @property
     def cache_blob_id(self) -> str:
         """A key under which to store this primitive's cache blob."""
-        facts, settings = self.engine._facts, self._request.settings
+        facts, settings = backend_of(self.engine).facts, self._request.settings
         identity = (__version__, self._info(self.impl), self.attr, self.args, settings)
         return hashlib.sha256(f"{identity}{facts.name}{facts.driver}".encode()).hexdigest()
 
     def explain(self) -> str:
         """Each fold tried and each kernel passed over, with the reason."""
-        lines = [f"{self._kind} {self._problem_text(self.args)[1]} on {self.engine._facts.name}"]
+        device = backend_of(self.engine).facts.name
+        lines = [f"{self._kind} {self._problem_text(self.args)[1]} on {device}"]
         for lowering in self._state.lowerings:
             lines += (f"  {line}" for line in lowering.explanation())
         return "\n".join(lines)
@@ -176,15 +166,15 @@ class Descriptor(abc.ABC):
     def create(self, cache_blob: bytes | None = None) -> Primitive:
         """Compiles the primitive, unless a cache or `cache_blob` has its programs."""
         start = time.perf_counter()
-        engine = self.engine
-        engine._primitives.resize(get_primitive_cache_capacity())
+        engine, primitives = self.engine, backend_of(self.engine).primitives
+        primitives.resize(get_primitive_cache_capacity())
         primitive: Primitive | None = None
         if cache_blob is None:
-            primitive = engine._primitives.get(self._request)
+            primitive = primitives.get(self._request)
         outcome = "cache_hit"
         if primitive is None:
             compiled, built = engine.programs_compiled, engine.programs_built
-            primitive = engine._primitives.put(self._request, Primitive(self, cache_blob))
+            primitive = primitives.put(self._request, Primitive(self, cache_blob))
             outcome = "kernel_cache_hit"
             if engine.programs_built > built:
                 is_miss = engine.programs_compiled > compiled
@@ -196,13 +186,7 @@ class Descriptor(abc.ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._problem_text(self.args)[1]}: {self.impl}>"
 
-    def _with_facts(self, facts: DeviceFacts) -> Self:
-        """The same problem, settled as if the device were so. It is not for the caches."""
-        other = copy.copy(self)
-        other._state = self._settle(attrs.evolve(self._state.lowerings[0].policy, facts=facts))
-        return other
-
-    def _settle(self, policy: Policy) -> _Settled:
+    def _settle(self, policy: Policy) -> Settled:
         views = self._views(self._given)
         for view in views.values():
             _check_view(view)
@@ -218,7 +202,7 @@ class Descriptor(abc.ABC):
         if self.attr.scratchpad == "user":
             size = max(lowering.scratchpad_bytes() for lowering in lowerings)
             args["scratchpad"] = MemoryDesc((size,), DType.u8)
-        return _Settled(
+        return Settled(
             tuple(lowerings),
             FrozenMap(args),
             tuple(view.argument for view in views.values() if view.written),
@@ -233,7 +217,14 @@ class Descriptor(abc.ABC):
             for name, given in self._given.items()
         )
         attributes = verbose_info.attr_text(self.attr, multiple_sources=self._kind == "concat")
-        fields = (self.engine._facts.kind, self._kind, impl, self._prop_kind, descs, attributes)
+        fields = (
+            backend_of(self.engine).facts.kind,
+            self._kind,
+            impl,
+            self._prop_kind,
+            descs,
+            attributes,
+        )
         return ",".join((*fields, *self._problem_text(actual)))
 
     def _desc_suffix(self, name: str, desc: MemoryDesc) -> str:
@@ -242,7 +233,7 @@ class Descriptor(abc.ABC):
     def _log_dispatch(self) -> None:
         def log(impl: str, reason: str, where: str) -> None:
             line = f"create:dispatch,{self._kind},{self._info(impl)},{reason},{where}"
-            self.engine._log(self._kind, line)
+            backend_of(self.engine).log(self._kind, line)
 
         for lowering in self._state.lowerings:
             for note in lowering.fold_notes:
@@ -251,10 +242,15 @@ class Descriptor(abc.ABC):
                 log(kernel.name, reason, where)
 
     def _log_creation(self, outcome: str, milliseconds: float, stage: str = "create") -> None:
-        self.engine._log(self._kind, f"{stage}:{outcome},{self._info(self.impl)},{milliseconds:g}")
+        backend_of(self.engine).log(
+            self._kind, f"{stage}:{outcome},{self._info(self.impl)},{milliseconds:g}"
+        )
+
+    def _log_execution(self, impl: str, descs: Descs, seconds: float) -> None:
+        line = f"exec,{self._info(impl, descs)},{seconds * 1000:g}"
+        backend_of(self.engine).log(self._kind, line)
 
     def _actual_problems(self, descs: Descs) -> Sequence[Any]:
-        """The problems of a call whose tensors are `descs`."""
         lowerings = self._state.lowerings
         if any(layout_of(desc).is_runtime for desc in self.args.values()):
             views = self._views(descs)
@@ -262,6 +258,17 @@ class Descriptor(abc.ABC):
                 _check_view(view)
             return [problem for _, problem in self._work(views)]
         return [lowering.problem for lowering in lowerings]
+
+
+def lowerings_of(descriptor: Descriptor) -> tuple[Lowering, ...]:
+    return descriptor._state.lowerings
+
+
+def with_facts(descriptor: Descriptor, facts: DeviceFacts) -> Descriptor:
+    """The same problem, settled as if the device were so. It is not for the caches."""
+    other, policy = copy.copy(descriptor), lowerings_of(descriptor)[0].policy
+    other._state = descriptor._settle(attrs.evolve(policy, facts=facts))
+    return other
 
 
 def _is_absent(desc: MemoryDesc | None) -> bool:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import attrs
 
-from ..._core.errors import InvalidArguments
+from ..._core.errors import InvalidArguments, require_instance
 from ..._core.extents import as_integer
 from ..._core.memory_desc import MemoryDesc, require_desc
-from ..._runtime.engine import require_instance
 from ...attrs.attr import Attr
 from ..fc import FullyConnectedDesc
 

@@ -48,7 +48,7 @@ class ConcatDesc(Descriptor):
         self._srcs = tuple(srcs)
         self._axis = as_integer("axis", axis)
         self._skipped = frozenset(as_integers("in_place", in_place))
-        self._infers_dst, self._impl = dst is None, impl
+        self._infers_dst = dst is None
         descs = {f"src_{index}": src for index, src in enumerate(srcs)}
         descs["dst"] = MemoryDesc((), "f32", "any") if dst is None else dst
         settings = (self._axis, tuple(sorted(self._skipped)), self._infers_dst)

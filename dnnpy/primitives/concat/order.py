@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._codegen.kernel import Refusal, require
-from ..._core.errors import InvalidArguments
+from ..._core.errors import InvalidArguments, require_instance
 from ..._core.extents import Dims
 from ..._core.memory_desc import MemoryDesc, layout_of
 from ..._core.tags import block_size
-from ..._runtime.engine import require_instance
 from ..._runtime.memory import Memory
 from ...attrs.attr import Attr
 from ...attrs.post_ops import Binary, Prelu, Select, Sum
 from ...attrs.quant import Quant, group_sizes, parameter_desc
+from ..base.descriptor import lowerings_of
 from .consumers import (
     Consumer,
     Convolution,
@@ -159,7 +159,7 @@ def _have_one_layout(first: MemoryDesc, second: MemoryDesc) -> bool:
 
 
 def _feature_order(concat: ConcatDesc, order: Dims) -> Indices:
-    starts = concat._starts
+    starts = np.cumsum([0, *(src.dims[concat.axis] for src in concat.srcs)])
     return np.concatenate([np.arange(starts[index], starts[index + 1]) for index in order])
 
 
@@ -169,7 +169,8 @@ def _reordered(concat: ConcatDesc, order: Dims) -> ConcatDesc:
         f"src_{i}": given[f"src_{old}"] for i, old in enumerate(order) if f"src_{old}" in given
     }
     srcs, attr = [concat.srcs[old] for old in order], attrs.evolve(concat.attr, scales=scales)
-    return ConcatDesc(concat.engine, srcs, _FEATURES, concat.args["dst"], attr, impl=concat._impl)
+    impl = lowerings_of(concat)[0].policy.impl
+    return ConcatDesc(concat.engine, srcs, _FEATURES, concat.args["dst"], attr, impl=impl)
 
 
 def _check_consumer(path: str, consumer: Consumer, features: int) -> None:

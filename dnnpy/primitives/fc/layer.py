@@ -11,8 +11,8 @@ from ..._core.axes import LayoutError
 from ..._core.errors import InvalidArguments
 from ..._core.extents import Dims, format_dims, product
 from ..._core.memory_desc import MemoryDesc
-from ..base.descriptor import _Settled
 from ..base.dispatch import Policy
+from ..base.primitive import Settled
 from ..base.side_views import Descs
 from ..gemm import GemmHolder
 from .features import feature_order, joined, parted
@@ -90,7 +90,7 @@ class LayerDesc(GemmHolder):
             return resolved
         return parted(resolved, self._described[argument].desc.dims, self._order)
 
-    def _settle(self, policy: Policy) -> _Settled:
+    def _settle(self, policy: Policy) -> Settled:
         try:
             return super()._settle(policy)
         except LayoutError:  # The gemm's blocks span two of the axes that it sees as one.

@@ -70,7 +70,7 @@ kernel __attribute__((reqd_work_group_size(TEAMS * COLUMNS, 1, 1))) void decode(
         UNROLL for (int t = 0; t < TEAMS; t++) totals[r] += ((local float*)own[t].partial[token])[member];
     }
 #if SPLITS > 1
-    global uint* boxes = mailbox_ptr + tile * (SPLITS - 1) * TOKENS * COLUMNS + get_local_id(0);
+    global uint* boxes = split_k_ptr + tile * (SPLITS - 1) * TOKENS * COLUMNS + get_local_id(0);
     if (split < SPLITS - 1) {
         UNROLL for (int r = 0; r < RESULTS; r++)
             if (has_result(r)) post(box(split, r), totals[r]);

@@ -71,7 +71,9 @@ class MmaDecode(TunableGemm[DecodeTile]):
         )
         packed.declare_quads(source, problem)
         if tile.splits > 1:
-            source.mailbox()
+            source.split_k_workspace(
+                lambda p: tile.groups(p.batch, p.m, p.n) * 8 * tile.octets * 32 * tile.strips
+            )
 
         def grid(p: GemmProblem) -> Grid:
             return (tile.groups(p.batch, p.m, p.n) * tile.threads,), (tile.threads,)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ...._codegen.problem import ROW_BUCKETS, GemmProblem
-from ...._core.device_facts import MAILBOX_WORDS, DeviceFacts
+from ...._core.device_facts import DeviceFacts
 from ...._core.extents import RUNTIME, ceil_div, round_up
 from . import packed, tiles
 
@@ -136,12 +136,11 @@ def _is_one_wave(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> 
 
 
 def _can_split(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bool:
-    """In every call, all parts must run at once and their sums fit the mailbox."""
+    """In every call, all parts must run at once."""
     if problem.batch == RUNTIME or problem.rows >= ROW_BUCKETS[-1]:
         return False  # Nothing bounds the size of a call.
-    words = _groups(problem, tile) * 8 * tile.octets * 32 * tile.strips
     is_long = problem.k >= 256 * tile.splits
-    return is_long and _is_one_wave(problem, facts, tile) and words <= MAILBOX_WORDS
+    return is_long and _is_one_wave(problem, facts, tile)
 
 
 def _time(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> float:

@@ -143,7 +143,7 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
         }
     }
     if (work.splits > 1) {
-        meet(mailbox_ptr + slot, SPLITS);
+        meet(split_k_ptr + slot, SPLITS);
         add_up_splits(ARGS, parts, work, corner);
     }
 }

@@ -76,7 +76,7 @@ def declare_tiles(
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
     sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
     source.scratch("partial", DType.f32, lambda p: schedule(p).split_pieces * sums)
-    source.mailbox()
+    source.split_k_workspace(lambda p: schedule(p).split_tiles * 8)
     source.late_code(fetching_epilogue_source(problem))
     return lambda p: schedule(p).whole_tiles + schedule(p).split_pieces
 

@@ -1,0 +1,1 @@
+"""The CUDA runtime: it launches the PTX of NVIDIA's OpenCL compiler through the CUDA driver."""

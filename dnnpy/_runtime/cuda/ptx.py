@@ -1,0 +1,31 @@
+"""Turns the PTX of NVIDIA's OpenCL compiler into PTX that the CUDA driver can launch."""
+
+import re
+
+from ..failures import BuildError
+
+FIRST_SM_WITH_DEPENDENT_LAUNCH = 90
+
+# OpenCL's driver passes a launch's shape in these registers: the offsets of the global ids, those
+# of the group ids, and the counts of groups.
+_ENVIRONMENT = (*[b"0"] * 6, b"%nctaid.x", b"%nctaid.y", b"%nctaid.z")
+_ENVIRONMENT_REGISTER = re.compile(rb"%envreg(\d+)")
+_ENTRY = re.compile(rb"\.entry\s[^{]*\{")
+
+# The next kernel may start once this one's inputs are complete, and then waits at the same place.
+_DEPENDENT_LAUNCH = b"\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
+
+
+def translate(ptx: bytes, sm: int) -> bytes:
+    ptx = _ENVIRONMENT_REGISTER.sub(_replacement, ptx.rstrip(b"\0"))
+    if not _ENTRY.search(ptx):
+        raise BuildError("the compiler's output is not PTX with a kernel in it")
+    if sm >= FIRST_SM_WITH_DEPENDENT_LAUNCH:
+        ptx = _ENTRY.sub(lambda entry: entry[0] + _DEPENDENT_LAUNCH, ptx)
+    return ptx
+
+
+def _replacement(register: re.Match[bytes]) -> bytes:
+    if int(register[1]) >= len(_ENVIRONMENT):
+        raise BuildError(f"the PTX reads {register[0].decode()}, which only OpenCL's driver sets")
+    return _ENVIRONMENT[int(register[1])]
