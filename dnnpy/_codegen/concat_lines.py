@@ -19,7 +19,7 @@ from .._core.extents import Dims, ceil_div
 from .._core.memory_desc import layout_of
 from .._core.tags import Block, block_size
 from .concat_problem import ConcatProblem
-from .concat_sources import Piece, PieceSource, conversion_of, piece_sources, unravel
+from .concat_sources import ConcatProgram, SourceRange, concat_programs, conversion_of, unravel
 from .kernel import require
 
 MAX_PROGRAMS = 8
@@ -117,16 +117,16 @@ def feature_lines(problem: ConcatProblem) -> Lines:
 
 def line_sources(
     problem: ConcatProblem, facts: DeviceFacts, lines: Lines, run: Sequence[Slice]
-) -> Iterator[PieceSource]:
+) -> Iterator[ConcatProgram]:
     """One source for each launch that `run` takes, with what _codegen/include/lines.h needs."""
-    pieces = []
+    ranges = []
     for name, start, end, layout in run:
         fields = {f"stride{digit}": stride for digit, stride in enumerate(layout.row_strides)}
         fields.update(
             block_stride=layout.block_stride, span=layout_of(problem.views[name].desc).span
         )
-        pieces.append(Piece(name, start, end, fields))
-    for source in piece_sources(problem, facts, pieces):
+        ranges.append(SourceRange(name, start, end, fields))
+    for source in concat_programs(problem, facts, ranges):
         source.define(
             DST_BLOCK=lines.dst.block,
             DST_BLOCK_STRIDE=lines.dst.block_stride,
@@ -136,12 +136,12 @@ def line_sources(
         yield source
 
 
-def padded_end(source: PieceSource, lines: Lines) -> int:
+def padded_end(source: ConcatProgram, lines: Lines) -> int:
     return lines.padded_length if source.end == lines.length else source.end
 
 
 def declare_items(
-    source: PieceSource, lines: Lines, columns: int, *, tile_rows: int = 1, band: int = 1
+    source: ConcatProgram, lines: Lines, columns: int, *, tile_rows: int = 1, band: int = 1
 ) -> int:
     """Numbers the launch's work in dst's memory order, and returns how many items there are.
 
@@ -170,14 +170,14 @@ def declare_items(
     )
 
     dst_row = (f"row{digit} * {stride}" for digit, stride in enumerate(dst.row_strides))
-    src_row = (f"row{digit} * piece.stride{digit}" for digit in range(len(lines.rows)))
+    src_row = (f"row{digit} * source.stride{digit}" for digit in range(len(lines.rows)))
     source.define(
         TILE_ROWS=tile_rows,
         ROWS_LEFT=f"({lines.rows[0]} - row0)",
         DST_ROW=f"({' + '.join(dst_row)})",
         SRC_ROW=f"({' + '.join(src_row)})",
         DST_ROW_STEP=f"((offset_t){dst.row_strides[0]})",
-        SRC_ROW_STEP="piece.stride0",
+        SRC_ROW_STEP="source.stride0",
     )
     return items
 

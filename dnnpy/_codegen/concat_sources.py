@@ -1,7 +1,7 @@
 """Lets one launch read many sources, and one program serve many launches.
 
-A kernel numbers the positions that it fills, and each source is a piece: a range of them.
-`piece_at(ARGS, position)` finds the piece by a binary search over the launch's arguments.
+A kernel numbers the positions that it fills, and each source has a range of them.
+`source_at(ARGS, position)` finds the source by a binary search over the launch's arguments.
 """
 
 import functools
@@ -22,19 +22,19 @@ from .source import Source
 from .view import View
 
 _MAX_SLOTS = 64
-"""More pieces in one program would save few launches, and cost compile time."""
+"""More sources in one program would save few launches, and cost compile time."""
 _RESERVED_PARAMETER_BYTES = 128
 """For dst and the values that a launch has once."""
 
 
-class Piece(NamedTuple):
+class SourceRange(NamedTuple):
     """The source `name` fills the positions from `start` up to `end`."""
 
     name: str
     start: int
     end: int
     fields: Mapping[str, int]
-    """Further members of the kernel's `Piece` struct, such as strides."""
+    """Further members of the kernel's `Source` struct, such as strides."""
 
 
 def conversion_of(problem: ConcatProblem, name: str) -> Hashable:
@@ -43,27 +43,27 @@ def conversion_of(problem: ConcatProblem, name: str) -> Hashable:
     return problem.views[name].dtype, scale and scale.dtype
 
 
-def piece_sources(
-    problem: ConcatProblem, facts: DeviceFacts, pieces: Sequence[Piece]
-) -> Iterator["PieceSource"]:
-    """One source for each launch. The pieces must follow each other and convert alike."""
-    first = pieces[0]
-    varying = [f for f, value in first.fields.items() if any(p.fields[f] != value for p in pieces)]
+def concat_programs(
+    problem: ConcatProblem, facts: DeviceFacts, ranges: Sequence[SourceRange]
+) -> Iterator["ConcatProgram"]:
+    """One program for each launch. The sources must follow each other and convert alike."""
+    first = ranges[0]
+    varying = [f for f, value in first.fields.items() if any(p.fields[f] != value for p in ranges)]
     buffers = 1 + (f"{first.name}_scales" in problem.views)
     slot_bytes = 8 * (2 * buffers + 1 + len(varying))
     budget = facts.max_parameter_bytes - _RESERVED_PARAMETER_BYTES
-    launch_count = ceil_div(len(pieces), min(_MAX_SLOTS, budget // slot_bytes))
-    slots = ceil_div(len(pieces), launch_count)
-    for index in range(0, len(pieces), slots):
-        batch = list(pieces[index : index + slots])
+    launch_count = ceil_div(len(ranges), min(_MAX_SLOTS, budget // slot_bytes))
+    slots = ceil_div(len(ranges), launch_count)
+    for index in range(0, len(ranges), slots):
+        batch = list(ranges[index : index + slots])
         end = batch[-1].end
-        # Spare slots take pieces that are done, with no positions, so the program stays the same.
-        batch += (p._replace(start=end, end=end) for p in pieces[: slots - len(batch)])
-        yield PieceSource(problem, facts, batch, varying if launch_count > 1 else None)
+        # Spare slots take sources that are done, with no positions, so the program stays the same.
+        batch += (p._replace(start=end, end=end) for p in ranges[: slots - len(batch)])
+        yield ConcatProgram(problem, facts, batch, varying if launch_count > 1 else None)
 
 
-class PieceSource(Source[ConcatProblem]):
-    """Defines `Piece`, `piece_at`, and the launch's positions: from START up to END.
+class ConcatProgram(Source[ConcatProblem]):
+    """Defines `Source`, `source_at`, and the launch's positions: from START up to END.
 
     `per_launch` names the fields that are passed with each launch, as the positions then are.
     With None the program has one launch, and all is compiled in.
@@ -73,30 +73,30 @@ class PieceSource(Source[ConcatProblem]):
         self,
         problem: ConcatProblem,
         facts: DeviceFacts,
-        pieces: Sequence[Piece],
+        ranges: Sequence[SourceRange],
         per_launch: Sequence[str] | None,
     ) -> None:
         self._is_shared = per_launch is not None
         self._arguments = {problem.dst.argument: problem.dst.argument}
         views = {"dst": problem.dst}
-        for slot, piece in enumerate(pieces):
+        for slot, each in enumerate(ranges):
             for suffix in ("", "_scales"):
-                if view := problem.views.get(piece.name + suffix):
+                if view := problem.views.get(each.name + suffix):
                     name = f"slot_{slot}{suffix}"
                     views[name] = _slot_view(name, view.dtype, view.takes_number)
                     self._arguments[name] = view.argument
         super().__init__(problem.with_views(views), facts)
 
-        self.start, self.end = pieces[0].start, pieces[-1].end
-        is_small = all(layout_of(view.desc).span <= MAX_INDEX for view in _tensors(problem, pieces))
+        self.start, self.end = ranges[0].start, ranges[-1].end
+        is_small = all(layout_of(view.desc).span <= MAX_INDEX for view in _tensors(problem, ranges))
         self.define(
-            COPIES_BITS=problem.copies_bits(pieces[0].name),
+            COPIES_BITS=problem.copies_bits(ranges[0].name),
             offset_t="int" if is_small else "long",
             uoffset_t="uint" if is_small else "ulong",
         )
         self.launch_value("START", self.start)
         self.launch_value("END", self.end)
-        self._declare_pieces(pieces, per_launch or (), "slot_0_scales" in views)
+        self._declare_ranges(ranges, per_launch or (), "slot_0_scales" in views)
 
     def launch_value(self, name: str, value: int) -> None:
         """Defines `name` as an `offset_t` that may differ between the launches of a program."""
@@ -112,10 +112,10 @@ class PieceSource(Source[ConcatProblem]):
     def _number(self, field: str, value: int, per_launch: bool) -> str:
         return self.expression(field, lambda _: value, per_call=per_launch)
 
-    def _declare_pieces(
-        self, pieces: Sequence[Piece], per_launch: Sequence[str], is_scaled: bool
+    def _declare_ranges(
+        self, ranges: Sequence[SourceRange], per_launch: Sequence[str], is_scaled: bool
     ) -> None:
-        ends = [self._number(f"end{i}", p.end, self._is_shared) for i, p in enumerate(pieces)]
+        ends = [self._number(f"end{i}", p.end, self._is_shared) for i, p in enumerate(ranges)]
         starts = ["START", *ends]
 
         def search(low: int, high: int) -> str:
@@ -128,19 +128,19 @@ class PieceSource(Source[ConcatProblem]):
             slot = f"slot_{low}"
             scale = f"{slot}_scales_load(0, 0, 0)" if is_scaled else "1"
             members = [f"{slot}_buffer", f"first{low}", scale, starts[low], ends[low]]
-            for field, value in pieces[low].fields.items():
+            for field, value in ranges[low].fields.items():
                 members.append(self._number(f"{slot}_{field}", value, field in per_launch))
-            assignments = (f"piece.{n} = {m};" for n, m in zip(names, members, strict=True))
+            assignments = (f"source.{n} = {m};" for n, m in zip(names, members, strict=True))
             return " ".join(assignments) + "\n"
 
-        names = ["buffer", "first", "scale", "start", "end", *pieces[0].fields]
+        names = ["buffer", "first", "scale", "start", "end", *ranges[0].fields]
         # Read inside the branches, these would be chosen by address, from a copy on the stack.
-        firsts = ", ".join(f"first{slot} = slot_{slot}_first" for slot in range(len(pieces)))
+        firsts = ", ".join(f"first{slot} = slot_{slot}_first" for slot in range(len(ranges)))
         self.code(
             "typedef struct { global const uchar* buffer; long first; real scale; "
-            f"offset_t {', '.join(names[3:])}; }} Piece;\n"
-            "INLINE Piece piece_at(PARAMS, offset_t position) {\n"
-            f"const long {firsts};\nPiece piece;\n{search(0, len(pieces))}return piece;\n}}"
+            f"offset_t {', '.join(names[3:])}; }} Source;\n"
+            "INLINE Source source_at(PARAMS, offset_t position) {\n"
+            f"const long {firsts};\nSource source;\n{search(0, len(ranges))}return source;\n}}"
         )
 
 
@@ -156,9 +156,9 @@ def unravel(flat: str, sizes: Mapping[str, int | str]) -> str:
     return " ".join(statements)
 
 
-def _tensors(problem: ConcatProblem, pieces: Sequence[Piece]) -> Iterator[View]:
+def _tensors(problem: ConcatProblem, ranges: Sequence[SourceRange]) -> Iterator[View]:
     yield problem.dst
-    yield from (problem.views[piece.name] for piece in pieces)
+    yield from (problem.views[each.name] for each in ranges)
 
 
 @functools.lru_cache(maxsize=1024)

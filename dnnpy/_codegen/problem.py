@@ -200,7 +200,7 @@ class GemmProblem(Problem):
         return view.groups[axis] if view and view.varies(axis) else 0
 
     @property
-    def k_piece(self) -> int:
+    def k_common_group(self) -> int:
         """The longest runs of K over which no parameter changes; 0 for all of K."""
         names = (name for name in self.views if name.startswith(("src_", "weights_")))
         return math.gcd(*map(self.k_group, names))

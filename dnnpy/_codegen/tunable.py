@@ -29,4 +29,4 @@ class TunableGemm(Kernel[GemmProblem], Generic[T]):
         """Stored in tuning files, so its form must not change. Post-ops do not count."""
         types = ":".join(problem.views[name].dtype for name in ("src", "weights", "dst"))
         shape = format_dims((problem.batch, problem.rows, problem.k, problem.n))
-        return f"{self.name} {types} {shape} group={problem.k_piece}"
+        return f"{self.name} {types} {shape} group={problem.k_common_group}"

@@ -59,10 +59,10 @@ def _check_reductions(problem: GemmProblem) -> None:
             f"{src.desc.dims}, so its mask must be full"
         )
     group = problem.k_group("src_reductions")
-    if problem.k_piece != group:
+    if problem.k_common_group != group:
         raise InvalidArguments(
             f"src_reductions has groups of {group or problem.k!r} along K, which must divide every "
-            f"other group along K; they have only {problem.k_piece} in common"
+            f"other group along K; they have only {problem.k_common_group} in common"
         )
 
 

@@ -42,13 +42,13 @@ def test_smaller_layers_decode_more_tokens_on_hopper():
 @pytest.mark.parametrize("sm", [80, 90])
 @pytest.mark.parametrize("m", [1, 13, 24, 32, 100, 5000])
 def test_every_decode_tile_fits_the_device(sm, m):
-    """The parts of a split K wait for each other, and teams of several warps need a barrier."""
+    """The parts of a split K wait for each other, and slices of several warps need a barrier."""
     for n in (8, 1000, 4096, 5120, 14336, 18944, 33000, 128256):
         lowering = ptxas.lower(sm, **quantized(m, 4096, n), impl="mma_decode")
         facts = lowering.policy.facts
         for tile in decode_tiles.ranked(lowering.folded, facts):
             assert 32 <= tile.threads * tile.resident <= 1024
-            assert tile.strips == 1 or tile.teams <= 15
+            assert tile.strips == 1 or tile.slices <= 15
             if tile.splits > 1:
                 assert tile.groups(1, m, n) <= tile.resident * facts.compute_units
 
@@ -87,13 +87,13 @@ def test_all_parts_of_split_tiles_run_at_once(resident):
     tile = tiles.Tile(64, 128, 128, 8)
     for n in range(128, 128 * 300, 128):
         schedule = tile.schedule(1, 64, n, 2**15, resident)
-        assert schedule.split_pieces <= resident
+        assert schedule.split_count <= resident
         assert schedule.whole_tiles + schedule.split_tiles == n // 128
 
 
 @pytest.mark.parametrize("group", [32, 128])
 @pytest.mark.parametrize("weights", ["u4", "u8"])
-def test_every_wgmma_tile_has_a_stage_for_each_warp_that_prepares_factors(weights, group):
+def test_every_wgmma_tile_has_a_stage_for_each_warp_that_prepares_scales(weights, group):
     lowering = ptxas.lower(90, **quantized(270, 2200, 300, "f16", weights, group), impl="wgmma")
     for tile in lowering.selection.ranked[0].candidates(lowering.folded, lowering.policy.facts):
         source = wgmma_program(lowering, tile).source

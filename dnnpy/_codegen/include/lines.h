@@ -3,7 +3,7 @@
 //   START, END, PADDED_END      the launch copies from START up to END, and then writes zeros
 //   DST_BLOCK, SRC_BLOCK        the line's blocks in dst and in the sources; 0 if it is whole
 //   DECLARE_INDICES(item)       declares `column`, `segment` and the row indices
-//   DST_ROW, SRC_ROW            the offset of the item's first row, in dst and in `piece`
+//   DST_ROW, SRC_ROW            the offset of the item's first row, in dst and in `source`
 //   TILE_ROWS, *_ROW_STEP       how many rows an item has, and how far apart they lie
 //   ROWS_LEFT                   how many exist from its first on; none, at the end of a band
 
@@ -24,7 +24,7 @@
 #endif
 
 #if SRC_BLOCK
-#define src_at(position) (SRC_ROW + BLOCKED((position) - piece.start, SRC_BLOCK, piece.block_stride))
+#define src_at(position) (SRC_ROW + BLOCKED((position) - source.start, SRC_BLOCK, source.block_stride))
 #else
-#define src_at(position) (SRC_ROW + ((position) - piece.start))
+#define src_at(position) (SRC_ROW + ((position) - source.start))
 #endif

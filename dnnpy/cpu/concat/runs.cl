@@ -33,8 +33,8 @@
         return;                                                                         \
     }
 
-INLINE void copy_run(PARAMS, const Piece piece, global dst_t* to, offset_t offset, int count, int rows) {
-    global const piece_t* from = piece_ptr(piece) + offset;
+INLINE void copy_run(PARAMS, const Source source, global dst_t* to, offset_t offset, int count, int rows) {
+    global const source_t* from = source_ptr(source) + offset;
 #if COPIES_BITS
     const size_t bytes = count * sizeof(dst_t);
     MOVE_AS(uint8, true) MOVE_AS(uint4, false) MOVE_AS(ulong, false) MOVE_AS(uint, false) MOVE_AS(ushort, false)
@@ -42,8 +42,8 @@ INLINE void copy_run(PARAMS, const Piece piece, global dst_t* to, offset_t offse
 #else
     EACH_ROW {
         int i = 0;
-        for (; i + 8 <= count; i += 8) vstore8(converted8(piece, vload8(0, from + i)), 0, to + i);
-        for (; i < count; i++) to[i] = converted(piece, from[i]);
+        for (; i + 8 <= count; i += 8) vstore8(converted8(source, vload8(0, from + i)), 0, to + i);
+        for (; i < count; i++) to[i] = converted(source, from[i]);
     }
 #endif
 }
@@ -54,12 +54,12 @@ kernel __attribute__((reqd_work_group_size(1, 1, 1))) void concat_runs(PARAMS) {
     offset_t position = SEGMENT_START + column * TILE_COLUMNS;
     const offset_t end = min(position + TILE_COLUMNS, SEGMENT_END), data_end = min(end, END);
     while (position < data_end) {
-        const Piece piece = piece_at(ARGS, position);
-        int count = min(data_end, piece.end) - position;
+        const Source source = source_at(ARGS, position);
+        int count = min(data_end, source.end) - position;
 #if SRC_BLOCK
-        count = min(count, (int)(SRC_BLOCK - (position - piece.start) % SRC_BLOCK));
+        count = min(count, (int)(SRC_BLOCK - (position - source.start) % SRC_BLOCK));
 #endif
-        copy_run(ARGS, piece, dst_ptr + dst_at(position), src_at(position), count, rows);
+        copy_run(ARGS, source, dst_ptr + dst_at(position), src_at(position), count, rows);
         position += count;
     }
     for (; position < end; position++)

@@ -19,7 +19,7 @@
 
 #include "cpu/gemm/tile.h"
 
-typedef terms Slice[DEPTH][WIDTH];
+typedef operands Slice[DEPTH][WIDTH];
 #define PANEL_AT(k, v) panel[(v) / WIDTH][k][(v) % WIDTH]
 #define EACH_VECTOR_OF_PANEL for (int v = 0; v < VECTORS; v++)
 
@@ -30,10 +30,10 @@ INLINE void transpose_panel(PARAMS, Slice* panel, idx b, idx start, idx stop, id
         const idx n = first_column + LANES * v;
         idx k = start;
         ROLLED for (; k + LANES <= stop && n < N; k += LANES) {
-            terms square[LANES];
+            operands square[LANES];
             UNROLLED for (int c = 0; c < LANES; c++) {
                 const idx column = N % LANES ? SMALLER(n + c, N - 1) : n + c;
-                square[c] = adjacent_terms(weights, weights_offset(b, k, column));
+                square[c] = adjacent_operands(weights, weights_offset(b, k, column));
             }
             transpose(square);
             UNROLLED for (int j = 0; j < LANES; j++) PANEL_AT(k - start + j, v) = square[j];
@@ -50,26 +50,26 @@ INLINE void fill_panel(PARAMS, Slice* panel, idx b, idx start, idx stop, idx n) 
     if (!HAS_weights_zero_points && !HAS_weights_scales) return;
 #endif
     ROLLED for (idx k = start; k < stop;) {
-        terms zeros[VECTORS], factors[VECTORS];
+        operands zeros[VECTORS], scales[VECTORS];
         ROLLED EACH_VECTOR_OF_PANEL {
             zeros[v] = weights_zeros(ARGS, b, k, n + LANES * v);
-            factors[v] = weights_factors(ARGS, b, k, n + LANES * v);
+            scales[v] = weights_scale_vector(ARGS, b, k, n + LANES * v);
         }
-        const idx end = piece_end(k, stop);
+        const idx end = k_group_end(k, stop);
 #if NIBBLE_WORDS
         ROLLED for (; k < end; k += 8)
             ROLLED EACH_VECTOR_OF_PANEL {
                 const uints words = nibble_words(b, k, n + LANES * v);
                 UNROLLED for (int j = 0; j < 8; j++)
-                    PANEL_AT(k - start + j, v) = (nibble_row(words, j) - zeros[v]) * factors[v];
+                    PANEL_AT(k - start + j, v) = (nibble_row(words, j) - zeros[v]) * scales[v];
             }
 #else
         ROLLED for (; k < end; k++)
             UNROLLED EACH_VECTOR_OF_PANEL {
-                terms value = WEIGHTS_BY_COLUMNS ? PANEL_AT(k - start, v)
+                operands value = WEIGHTS_BY_COLUMNS ? PANEL_AT(k - start, v)
                                                  : stored_weights(ARGS, b, k, n + LANES * v);
                 if (HAS_weights_zero_points) value -= zeros[v];
-                PANEL_AT(k - start, v) = HAS_weights_scales ? value * factors[v] : value;
+                PANEL_AT(k - start, v) = HAS_weights_scales ? value * scales[v] : value;
             }
 #endif
     }
@@ -137,7 +137,7 @@ INLINE ints product(int x, ints weights) {
     UNROLLED for (int m = 0; m < HEIGHT; m++) UNROLLED for (int v = 0; v < WIDTH; v++)
 
 INLINE void multiply(SumsRow* sums, int vector, const SrcRow* src, Slice slice, int depth) {
-    terms partial[HEIGHT][WIDTH];
+    operands partial[HEIGHT][WIDTH];
     EACH_REGISTER {
         partial[m][v] = 0;
         prefetch_to_level(&sums[m].vectors[vector + v], 1);

@@ -5,7 +5,7 @@ from ..._codegen.problem import GemmProblem
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
 from ..._core.extents import round_up
-from .tiles import Blocking, CpuGemm, has_integer_terms, has_runs, lanes, weights_piece
+from .tiles import Blocking, CpuGemm, has_integer_operands, has_runs, lanes, weights_k_group
 
 
 class GemmBlocked(CpuGemm):
@@ -17,8 +17,8 @@ class GemmBlocked(CpuGemm):
         source.define(
             HEIGHT=height,
             WIDTH=width,
-            PIECE=weights_piece(problem),
-            SHORT_PAIRS=has_integer_terms(problem) and _fits_shorts(problem),
+            K_GROUP=weights_k_group(problem),
+            SHORT_PAIRS=has_integer_operands(problem) and _fits_shorts(problem),
             WEIGHTS_BY_COLUMNS=has_runs(problem.weights, -2, facts),
         )
         blocking = Blocking(

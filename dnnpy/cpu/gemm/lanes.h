@@ -2,7 +2,7 @@
 //
 //   LANES             8, or 16 with AVX-512
 //   NATIVE_CODE       the kernel becomes machine code by way of LLVM, whose intrinsics work
-//   INTEGER_TERMS     a `term` is an s32 that is scaled last; else a dequantized f32
+//   INTEGER_OPERANDS  an `operand` is an s32 that is scaled last; else a dequantized f32
 //   X_has_runs        LANES neighbours along tensor X's last axis can be loaded at once
 //
 // Clang's builtins stand for OpenCL's conversions, loads and prefetch, which PoCL turns into
@@ -34,14 +34,14 @@ typedef short shorts __attribute__((ext_vector_type(2 * LANES)));
 #define convert_to(type, v) __builtin_convertvector(v, type)
 #define bits_as(type, v) __builtin_astype(v, type)
 
-#if INTEGER_TERMS
-typedef int term;
+#if INTEGER_OPERANDS
+typedef int operand;
 typedef int8 term8;
-typedef ints terms;
+typedef ints operands;
 #else
-typedef float term;
+typedef float operand;
 typedef float8 term8;
-typedef floats terms;
+typedef floats operands;
 #endif
 
 // The type hint keeps Intel's runtime from vectorizing across work-items, and the least width
@@ -138,14 +138,14 @@ INLINE floats adjacent_floats(const int type, Bytes bytes) {
         return v.all;                                                                              \
     }
 
-#if INTEGER_TERMS
-#define TERM_LOADER(name, t, width, step) LOADER(name, int, t, width, step)
-#define adjacent_terms(t, offset) adjacent_ints(t##_type, address_of(t, offset))
-#define load_term load_int
+#if INTEGER_OPERANDS
+#define OPERAND_LOADER(name, t, width, step) LOADER(name, int, t, width, step)
+#define adjacent_operands(t, offset) adjacent_ints(t##_type, address_of(t, offset))
+#define load_operand load_int
 #else
-#define TERM_LOADER(name, t, width, step) LOADER(name, float, t, width, step)
-#define adjacent_terms(t, offset) adjacent_floats(t##_type, address_of(t, offset))
-#define load_term load_float
+#define OPERAND_LOADER(name, t, width, step) LOADER(name, float, t, width, step)
+#define adjacent_operands(t, offset) adjacent_floats(t##_type, address_of(t, offset))
+#define load_operand load_float
 #endif
 
 // One round of a transposition takes the even, or the odd, parts of two vectors: single lanes
@@ -165,9 +165,9 @@ INLINE floats adjacent_floats(const int type, Bytes bytes) {
     (round < 2 ? __builtin_shufflevector(a, b, LANES_OF_QUADS(parity)) \
                : __builtin_shufflevector(a, b, QUADS(4 * parity)))
 
-INLINE void transpose(terms v[LANES]) {
+INLINE void transpose(operands v[LANES]) {
     UNROLLED for (int round = 0; round < ROUNDS; round++) {
-        terms next[LANES];
+        operands next[LANES];
         UNROLLED for (int i = 0; i < LANES / 2; i++) {
             next[i] = parts_of(v[2 * i], v[2 * i + 1], round, 0);
             next[i + LANES / 2] = parts_of(v[2 * i], v[2 * i + 1], round, 1);
@@ -177,7 +177,7 @@ INLINE void transpose(terms v[LANES]) {
 }
 
 // Lane i of the result is the sum over the lanes of v[i].
-INLINE terms sums_of_lanes(terms v[LANES]) {
+INLINE operands sums_of_lanes(operands v[LANES]) {
     UNROLLED for (int round = 0; round < ROUNDS; round++)
         UNROLLED for (int i = 0; i < LANES / 2; i++)
             if (i < LANES / 2 >> round)

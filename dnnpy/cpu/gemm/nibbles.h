@@ -1,7 +1,7 @@
 // How gemm_stream multiplies packed 4-bit integers, by the fewest instructions that the CPU has.
 // A word takes NIBBLE_STEPS steps. `decode_step` gives a weight's value plus NIBBLE_BIAS. That and
 // the zero point leave through sum(x * (q - zero)) = sum(x * q) - zero * sum(x), once for each
-// piece of K. `arranged` turns eight values of src into the steps' factors.
+// group along K. `arranged` turns eight values of src into the steps' multipliers.
 //
 //   ZEN4         the CPU is AMD's Zen 4 or later
 //   BF16_PAIRS   it is, and src's values are bf16 numbers, or fpmath lets them be rounded to such
@@ -105,18 +105,18 @@ INLINE void multiply_directly(PARAMS, SumsRow* sums, SrcRow* row, Tile tile, idx
         ROLLED for (int v = 0; v < CEIL_DIV(tile.columns, LANES); v++) {
             const idx b = tile.b, n = tile.n + LANES * v;
             const floats stored = nibble_row(nibble_words(b, k & ~7, n), k & 7);
-            const floats zero = weights_zeros(ARGS, b, k, n), factor = weights_factors(ARGS, b, k, n);
+            const floats zero = weights_zeros(ARGS, b, k, n), factor = weights_scale_vector(ARGS, b, k, n);
             sums->vectors[v] += row->at[k - start] * ((stored - zero) * factor);
         }
 }
 
-typedef float PieceTotals[DEPTH / PIECE + 2];
+typedef float KGroupTotals[DEPTH / K_GROUP + 2];
 
 INLINE void prepare_for_nibbles(SrcRow* row, float* totals, idx start, idx stop) {
     typedef float Steps __attribute__((ext_vector_type(NIBBLE_STEPS), may_alias));
     ROLLED for (idx k = start; k < stop;) {
         float8 total = 0;
-        ROLLED for (const idx end = piece_end(k, stop); k < end; k += 8) {
+        ROLLED for (const idx end = k_group_end(k, stop); k < end; k += 8) {
             float8 x = row->eights[(k - start) >> 3];
             if (NIBBLE_STEPS == 4 && src_type == TYPE_f32) x = decode8_bf16(encode8_bf16(x));
             total += x;

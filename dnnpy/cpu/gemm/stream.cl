@@ -1,9 +1,9 @@
 // The CPU gemm for a few rows: weights go from memory straight into the multiply-adds, and scales
-// apply once to each piece of K. The tile and its parameters are in tile.h.
+// apply once to each group along K. The tile and its parameters are in tile.h.
 //
 //                          PANEL
 //                         +-----+- - - - - -+
-//                   PIECE |.....|           |   a piece comes from memory for the first strip of
+//                 K_GROUP |.....|           |   a group comes from memory for the first strip of
 //                   DEPTH |     |  weights  |   src, and from L1 for the others
 //                         +-----+- - - - - -+
 //              DEPTH
@@ -23,34 +23,34 @@
 #if NIBBLE_WORDS
 #include "cpu/gemm/nibbles.h"
 #else
-typedef float PieceTotals[1];
+typedef float KGroupTotals[1];
 #endif
 
 typedef struct {
     idx b, n, first, end;
     int number;  // in its block of K
     int depth;   // where it starts in that block
-    terms zeros[VECTORS], factors[VECTORS];
-} Piece;
+    operands zeros[VECTORS], scales[VECTORS];
+} KGroup;
 
 // Fixed bounds let the loops unroll before `height` and `width` are known, in the caller.
 #define EACH_ROW_OF_STRIP UNROLLED for (int m = 0; m < HEIGHT; m++) if (m < height)
 #define EACH_VECTOR_OF_STRIP UNROLLED for (int v = 0; v < VECTORS; v++) if (v < width)
 #define EACH_REGISTER EACH_ROW_OF_STRIP EACH_VECTOR_OF_STRIP
 
-// Adds one strip's share of a piece to its sums, from vector `left` of the panel on.
-INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, PieceTotals* totals,
-                     const Piece* piece, int vector, int left, const int height, const int width) {
-    const idx n = piece->n + LANES * left;
-    const long last = piece->depth + piece->end - piece->first;
-    terms partial[HEIGHT][VECTORS], weights[VECTORS];
+// Adds one strip's share of a group to its sums, from vector `left` of the panel on.
+INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, KGroupTotals* totals,
+                     const KGroup* k_group, int vector, int left, const int height, const int width) {
+    const idx n = k_group->n + LANES * left;
+    const long last = k_group->depth + k_group->end - k_group->first;
+    operands partial[HEIGHT][VECTORS], weights[VECTORS];
 #if NIBBLE_WORDS
     // Few sums would each wait for their last addition, so odd steps go to a second set.
     const bool has_two_sets = height * width <= LANES / 2;
-    terms second[HEIGHT][VECTORS];
+    operands second[HEIGHT][VECTORS];
     EACH_REGISTER partial[m][v] = second[m][v] = 0;
-    Bytes bytes = address_of(weights, weights_offset(piece->b, piece->first, n));
-    ROLLED for (long word = piece->depth / 8; 8 * word < last; word++, bytes += 4 * PANEL) {
+    Bytes bytes = address_of(weights, weights_offset(k_group->b, k_group->first, n));
+    ROLLED for (long word = k_group->depth / 8; 8 * word < last; word++, bytes += 4 * PANEL) {
         EACH_VECTOR_OF_STRIP if (v * LANES % 16 == 0)
             prefetch_to_level(bytes + 4 * LANES * v + PREFETCH_BYTES, 1);
         UNROLLED for (int j = 0; j < NIBBLE_STEPS; j++) {
@@ -67,29 +67,29 @@ INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, PieceTotals* tota
     if (has_two_sets) EACH_REGISTER partial[m][v] += second[m][v];
     EACH_REGISTER partial[m][v] *= SUM_FACTOR;
     if (HAS_weights_zero_points || NIBBLE_BIAS)
-        EACH_REGISTER partial[m][v] += piece->zeros[left + v] * totals[m][piece->number];
+        EACH_REGISTER partial[m][v] += k_group->zeros[left + v] * totals[m][k_group->number];
 #else
     // Vectors that are not whole repeat the last that is; multiply_last_columns has their sums.
     EACH_REGISTER partial[m][v] = 0;
     long offsets[VECTORS];
     EACH_VECTOR_OF_STRIP {
         const idx column = n + LANES * v, last_whole = (N / LANES - 1) * LANES;
-        offsets[v] = weights_offset(piece->b, 0, N % PANEL ? SMALLER(column, last_whole) : column);
+        offsets[v] = weights_offset(k_group->b, 0, N % PANEL ? SMALLER(column, last_whole) : column);
     }
-    long row = (long)piece->first * ROW_STRIDE;
-    ROLLED for (long k = piece->depth; k < last; k++, row += ROW_STRIDE) {
+    long row = (long)k_group->first * ROW_STRIDE;
+    ROLLED for (long k = k_group->depth; k < last; k++, row += ROW_STRIDE) {
         EACH_VECTOR_OF_STRIP {
             if (v * LANES * weights_bits % 512 == 0)
                 prefetch_to_level(address_of(weights, offsets[v] + row) + PREFETCH_BYTES, 1);
-            weights[v] = adjacent_terms(weights, offsets[v] + row);
-            if (HAS_weights_zero_points) weights[v] -= piece->zeros[left + v];
+            weights[v] = adjacent_operands(weights, offsets[v] + row);
+            if (HAS_weights_zero_points) weights[v] -= k_group->zeros[left + v];
         }
         EACH_REGISTER partial[m][v] += src[m].at[k] * weights[v];
     }
 #endif
     EACH_VECTOR_OF_STRIP if (NIBBLE_WORDS || N % LANES == 0 || n + LANES * (v + 1) <= N)
         EACH_ROW_OF_STRIP sums[m].vectors[vector + left + v] +=
-            HAS_weights_scales ? partial[m][v] * piece->factors[left + v] : partial[m][v];
+            HAS_weights_scales ? partial[m][v] * k_group->scales[left + v] : partial[m][v];
 }
 
 // The columns that fill no whole vector.
@@ -98,27 +98,27 @@ INLINE void multiply_last_columns(PARAMS, SumsRow* sums, const SrcRow* src, Tile
     const int v = tile.columns / LANES;
     const idx b = tile.b, n = tile.n + LANES * v;
     ROLLED for (idx k = start; k < stop; k++) {
-        const terms weights = (stored_weights(ARGS, b, k, n) - weights_zeros(ARGS, b, k, n)) *
-                              weights_factors(ARGS, b, k, n);
+        const operands weights = (stored_weights(ARGS, b, k, n) - weights_zeros(ARGS, b, k, n)) *
+                              weights_scale_vector(ARGS, b, k, n);
         ROLLED for (int m = 0; m < tile.rows; m++)
             sums[m].vectors[v] += src[m].at[k - start] * weights;
     }
 }
 
-INLINE void load_parameters(PARAMS, Piece* piece) {
-    const idx b = piece->b, k = piece->first;
+INLINE void load_parameters(PARAMS, KGroup* k_group) {
+    const idx b = k_group->b, k = k_group->first;
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-        const idx n = piece->n + LANES * v;
-        piece->zeros[v] = weights_zeros(ARGS, b, k, n);
+        const idx n = k_group->n + LANES * v;
+        k_group->zeros[v] = weights_zeros(ARGS, b, k, n);
 #if NIBBLE_WORDS
-        piece->zeros[v] += NIBBLE_BIAS;
+        k_group->zeros[v] += NIBBLE_BIAS;
 #endif
-        piece->factors[v] = weights_factors(ARGS, b, k, n);
-#if PIECE && HAS_weights_scales
+        k_group->scales[v] = weights_scale_vector(ARGS, b, k, n);
+#if K_GROUP && HAS_weights_scales
         if (v * LANES * weights_scales_bits % 512 == 0)
             prefetch_to_level(address_of(weights_scales, weights_scales_offset(b, k, n + PANEL)), 2);
 #endif
-#if PIECE && HAS_weights_zero_points
+#if K_GROUP && HAS_weights_zero_points
         if (v * LANES * weights_zero_points_bits % 512 == 0)
             prefetch_to_level(
                 address_of(weights_zero_points, weights_zero_points_offset(b, k, n + PANEL)), 2);
@@ -138,13 +138,13 @@ INLINE int strip_height(int rows_left) {
     if (HEIGHTS >> h & 1 && (HEIGHTS == 1 << h || heights[strip] == h)) {                        \
         const int width = h <= TALLEST_WIDE ? VECTORS : VECTORS / 2;                             \
         ROLLED for (int left = 0; left < VECTORS; left += width)                                 \
-            multiply(ARGS, sums + m, src + m, totals + m, &piece, n / LANES, left, h, width);    \
+            multiply(ARGS, sums + m, src + m, totals + m, &k_group, n / LANES, left, h, width);    \
     }
 
 CPU_KERNEL void gemm_stream(PARAMS) {
     SrcRow src[MAX_M + HEIGHT - 1] CACHE_ALIGNED;
     SumsRow sums[MAX_M + HEIGHT - 1] CACHE_ALIGNED;
-    PieceTotals totals[MAX_M + HEIGHT - 1];
+    KGroupTotals totals[MAX_M + HEIGHT - 1];
     const Tile tile = own_tile(ARGS);
     const int columns = NIBBLE_WORDS ? tile.columns : tile.columns / LANES * LANES;
     int heights[MAX_M], strips = 0, padded_rows = 0;
@@ -167,17 +167,17 @@ CPU_KERNEL void gemm_stream(PARAMS) {
             multiply_last_columns(ARGS, sums, src, tile, start, stop);
 #endif
         ROLLED for (int n = 0; n < columns; n += PANEL) {
-            Piece piece;
-            piece.b = tile.b, piece.n = tile.n + n, piece.number = 0;
-            ROLLED for (piece.first = start; piece.first < stop; piece.first = piece.end) {
-                piece.end = piece_end(piece.first, stop), piece.depth = piece.first - start;
-                load_parameters(ARGS, &piece);
+            KGroup k_group;
+            k_group.b = tile.b, k_group.n = tile.n + n, k_group.number = 0;
+            ROLLED for (k_group.first = start; k_group.first < stop; k_group.first = k_group.end) {
+                k_group.end = k_group_end(k_group.first, stop), k_group.depth = k_group.first - start;
+                load_parameters(ARGS, &k_group);
                 ROLLED for (int strip = 0, m = 0; strip < strips; m += heights[strip++]) {
                     MULTIPLY_IF_HEIGHT(1) MULTIPLY_IF_HEIGHT(2) MULTIPLY_IF_HEIGHT(3)
                     MULTIPLY_IF_HEIGHT(4) MULTIPLY_IF_HEIGHT(5) MULTIPLY_IF_HEIGHT(6)
                     MULTIPLY_IF_HEIGHT(7) MULTIPLY_IF_HEIGHT(8)
                 }
-                piece.number++;
+                k_group.number++;
             }
         }
     }

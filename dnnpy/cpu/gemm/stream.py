@@ -9,11 +9,11 @@ from ..._core.extents import RUNTIME, ceil_div
 from .tiles import (
     Blocking,
     CpuGemm,
-    has_integer_terms,
+    has_integer_operands,
     has_nibble_words,
     has_runs,
     lanes,
-    weights_piece,
+    weights_k_group,
 )
 
 _TILE_ROWS = 16
@@ -31,7 +31,7 @@ class GemmStream(CpuGemm):
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
         super().check(problem, facts)
         if has_nibble_words(problem, facts):
-            require(not has_integer_terms(problem), "packed 4-bit weights need s32 sums here")
+            require(not has_integer_operands(problem), "packed 4-bit weights need s32 sums here")
             require(problem.k >= _SHORTEST_K, f"K={problem.k!r} is below {_SHORTEST_K}")
             return
         weights = problem.weights
@@ -52,10 +52,10 @@ class GemmStream(CpuGemm):
         source = Source(problem, facts)
         tallest, tallest_wide = _STRIPS[lanes(facts)]
         heights = _strip_heights(problem, tallest)
-        piece = weights_piece(problem)
+        k_group = weights_k_group(problem)
         if has_nibble_words(problem, facts):
-            # The zero point is taken off each piece's sum; short pieces keep that sum small.
-            piece = piece or 256
+            # The zero point is taken off each group's sum; short groups keep that sum small.
+            k_group = k_group or 256
             source.define(ZEN4=facts.zen4, BF16_PAIRS=_multiplies_pairs(problem, facts))
         else:
             stride = source.expression("row_stride", lambda p: p.weights.axes[-2].stride)
@@ -63,7 +63,7 @@ class GemmStream(CpuGemm):
         # Rows that lie far apart are read a few at a time, from end to end of the tile.
         is_one_run = bool(problem.weights.axes[-1].blocks) or 0 < problem.n <= 128
         source.define(
-            PIECE=piece,
+            K_GROUP=k_group,
             HEIGHTS=sum(1 << height for height in heights),
             TALLEST_WIDE=tallest_wide,
             PREFETCH_BYTES=4096 if is_one_run else 256,

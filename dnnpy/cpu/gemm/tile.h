@@ -1,10 +1,11 @@
 // What the CPU gemms share. A work-group is one work-item, which computes one tile of dst in
 // private memory, a block of K at a time, and then sends it through the epilogue.
+// A strip is the few rows of a tile whose sums fit the registers.
 //
 //   TILE_M, TILE_N   the tile, chosen for each call so that every core has work
 //   MAX_M, MAX_N     their bounds, which size the arrays
 //   DEPTH            the block of K
-//   PIECE            rows of the weights that share scales and zero points; 0 for all
+//   K_GROUP          rows of the weights that share scales and zero points; 0 for all
 //   SRC_BY_COLUMNS   src is contiguous along M
 //   PANEL            columns of the weights that are read together: four vectors
 //   NIBBLE_WORDS     the weights are u4 or s4, packed as `nibble_words` describes
@@ -13,27 +14,27 @@
 
 #define VECTORS (PANEL / LANES)
 
-TERM_LOADER(stored_src, src, K, LANES)
-TERM_LOADER(stored_weights, weights, N, PANEL)
+OPERAND_LOADER(stored_src, src, K, LANES)
+OPERAND_LOADER(stored_weights, weights, N, PANEL)
 #if HAS_src_zero_points
-TERM_LOADER(src_zeros, src_zero_points, K, LANES)
+OPERAND_LOADER(src_zeros, src_zero_points, K, LANES)
 #else
-#define src_zeros(params, b, m, k) ((terms)0)
+#define src_zeros(params, b, m, k) ((operands)0)
 #endif
-#if HAS_src_scales && !INTEGER_TERMS
-TERM_LOADER(src_factors, src_scales, K, LANES)
+#if HAS_src_scales && !INTEGER_OPERANDS
+OPERAND_LOADER(src_scale_vector, src_scales, K, LANES)
 #else
-#define src_factors(params, b, m, k) ((terms)1)
+#define src_scale_vector(params, b, m, k) ((operands)1)
 #endif
 #if HAS_weights_zero_points
-TERM_LOADER(weights_zeros, weights_zero_points, N, PANEL)
+OPERAND_LOADER(weights_zeros, weights_zero_points, N, PANEL)
 #else
-#define weights_zeros(params, b, k, n) ((terms)0)
+#define weights_zeros(params, b, k, n) ((operands)0)
 #endif
-#if HAS_weights_scales && !INTEGER_TERMS
-TERM_LOADER(weights_factors, weights_scales, N, PANEL)
+#if HAS_weights_scales && !INTEGER_OPERANDS
+OPERAND_LOADER(weights_scale_vector, weights_scales, N, PANEL)
 #else
-#define weights_factors(params, b, k, n) ((terms)1)
+#define weights_scale_vector(params, b, k, n) ((operands)1)
 #endif
 
 #if NIBBLE_WORDS
@@ -42,7 +43,7 @@ TERM_LOADER(weights_factors, weights_scales, N, PANEL)
 #define nibble_words(b, k, n) read_words(address_of(weights, weights_offset(b, k, n)))
 #define SIGN_NIBBLE (weights_type == TYPE_s4 ? 8 : 0)
 #define nibble_row(words, j) \
-    convert_to(terms, bits_as(ints, ((words) >> 4 * (j) & 15) ^ SIGN_NIBBLE) - SIGN_NIBBLE)
+    convert_to(operands, bits_as(ints, ((words) >> 4 * (j) & 15) ^ SIGN_NIBBLE) - SIGN_NIBBLE)
 #endif
 
 typedef struct {
@@ -52,13 +53,13 @@ typedef struct {
 
 // A cache line between rows keeps them from falling into one set of the cache.
 typedef union {
-    term at[DEPTH + 16];
+    operand at[DEPTH + 16];
     term8 eights[DEPTH / 8];
-    terms vectors[DEPTH / LANES];
+    operands vectors[DEPTH / LANES];
     WIDE(short) narrowed[DEPTH / LANES];
 } SrcRow;
 typedef union {
-    terms vectors[(MAX_N + 16) / LANES];
+    operands vectors[(MAX_N + 16) / LANES];
     term8 eights[MAX_N / 8];
 } SumsRow;
 
@@ -75,9 +76,9 @@ INLINE void clear_sums(SumsRow* sums, Tile tile, int padded_rows) {
 }
 
 // Where the run of rows that shares row k's scales and zero points ends.
-INLINE idx piece_end(idx k, idx limit) {
-#if PIECE
-    return SMALLER(k - k % PIECE + (long)PIECE, limit);
+INLINE idx k_group_end(idx k, idx limit) {
+#if K_GROUP
+    return SMALLER(k - k % K_GROUP + (long)K_GROUP, limit);
 #else
     return limit;
 #endif
@@ -94,7 +95,7 @@ INLINE void pack_src(PARAMS, SrcRow* block, Tile tile, int padded_rows, idx star
         const idx b = tile.b, row = tile.m + m, k = start + LANES * v;
         if (!SRC_BY_COLUMNS) prefetch_to_level(address_of(src, src_offset(b, row + 2, k)), 1);
         block[m].vectors[v] = (stored_src(ARGS, b, row, k) - src_zeros(ARGS, b, row, k)) *
-                              src_factors(ARGS, b, row, k);
+                              src_scale_vector(ARGS, b, row, k);
     }
     ROLLED for (int m = tile.rows; m < padded_rows; m++) EACH_VECTOR block[m].vectors[v] = 0;
 }
@@ -110,7 +111,7 @@ INLINE void store_sums(PARAMS, SumsRow* sums, Tile tile) {
             else
                 ROLLED for (idx c = n; c < N; c++, sum = sum.s12345670)
                     dst_put(dst_offset(b, m, c), sum.s0);
-#elif INTEGER_TERMS
+#elif INTEGER_OPERANDS
             float8 scaled = convert_to(float8, sum) * src_scales_load(b, m, 0);
             if (n + 8 <= N)
                 store_result8(scaled * weights_scales_load8(b, 0, n), b, m, n);

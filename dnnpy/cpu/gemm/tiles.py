@@ -38,7 +38,7 @@ class CpuGemm(Kernel[GemmProblem]):
         if RUNTIME in dims or dims[-1] < panel // 2:
             return {}
         *batch, k, n = list(AXIS_LETTERS[: len(dims)])
-        if weights.dtype in _NIBBLE_TYPES and weights_piece(problem) % 8 == 0:
+        if weights.dtype in _NIBBLE_TYPES and weights_k_group(problem) % 8 == 0:
             tag = f"{n.upper()}{k.upper()}{panel}{n}8{k}"
         else:
             tag = f"{n.upper()}{k}{panel}{n}"
@@ -68,12 +68,12 @@ def compiles_natively(facts: DeviceFacts) -> bool:
     return facts.platform.startswith(_NATIVE_PLATFORMS)
 
 
-def weights_piece(problem: GemmProblem) -> int:
+def weights_k_group(problem: GemmProblem) -> int:
     """The runs of K over which no parameter of the weights changes; 0 for all of K."""
     return math.gcd(problem.k_group("weights_scales"), problem.k_group("weights_zero_points"))
 
 
-def has_integer_terms(problem: GemmProblem) -> bool:
+def has_integer_operands(problem: GemmProblem) -> bool:
     """Whether one s32 sum can run over all of K, and be scaled afterwards."""
     is_grouped = problem.k_group("src_scales") or problem.k_group("weights_scales")
     return problem.sums_integers and not is_grouped
@@ -88,7 +88,7 @@ def has_nibble_words(problem: GemmProblem, facts: DeviceFacts) -> bool:
         and n.blocks == (Block(panel, 8),)
         and n.padded % panel == k.padded % 8 == 0
         and weights.is_aligned(-2, 8)
-        and weights_piece(problem) % 8 == 0
+        and weights_k_group(problem) % 8 == 0
     )
 
 
@@ -132,7 +132,7 @@ class Blocking:
             LANES=lanes(self.facts),
             PANEL=panel_columns(self.facts),
             NATIVE_CODE=compiles_natively(self.facts),
-            INTEGER_TERMS=has_integer_terms(problem),
+            INTEGER_OPERANDS=has_integer_operands(problem),
             NIBBLE_WORDS=has_nibble_words(problem, self.facts),
             SRC_BY_COLUMNS=problem.src.stride(-2) == 1 and problem.src.stride(-1) != 1,
         )

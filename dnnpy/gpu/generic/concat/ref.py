@@ -5,7 +5,13 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from ...._codegen.accessors import offset_expression
 from ...._codegen.concat_problem import ConcatProblem
-from ...._codegen.concat_sources import Piece, PieceSource, conversion_of, piece_sources, unravel
+from ...._codegen.concat_sources import (
+    ConcatProgram,
+    SourceRange,
+    concat_programs,
+    conversion_of,
+    unravel,
+)
 from ...._codegen.kernel import Kernel, Launch
 from ...._codegen.view import View
 from ...._core.axes import Axis
@@ -27,22 +33,22 @@ class ConcatRef(Kernel[ConcatProblem]):
             _launch(source, problem, problem.views[names[0]], nibble, facts)
             for names in alike.values()
             for nibble in range(2 if problem.dst.dtype.bits == 4 else 1)
-            for source in piece_sources(problem, facts, list(_pieces(problem, names)))
+            for source in concat_programs(problem, facts, list(_ranges(problem, names)))
         ]
 
 
-def _pieces(problem: ConcatProblem, names: Sequence[str]) -> Iterator[Piece]:
+def _ranges(problem: ConcatProblem, names: Sequence[str]) -> Iterator[SourceRange]:
     position = 0
     for name in names:
         view = problem.views[name]
         fields = {f"stride{a}": axis.stride * view.varies(a) for a, axis in enumerate(view.axes)}
         fields["dst_start"] = problem.starts[name]
-        yield Piece(name, position, position + problem.extent(name), fields)
+        yield SourceRange(name, position, position + problem.extent(name), fields)
         position += problem.extent(name)
 
 
 def _launch(
-    source: PieceSource, problem: ConcatProblem, sample: View, nibble: int, facts: DeviceFacts
+    source: ConcatProgram, problem: ConcatProblem, sample: View, nibble: int, facts: DeviceFacts
 ) -> Launch:
     dst, axis = problem.dst, problem.axis
     axes = range(len(dst.extents))
@@ -60,13 +66,13 @@ def _launch(
     def indices(along_axis: str) -> list[str]:
         return [along_axis if a == axis else f"i{a}" for a in axes]
 
-    # Only the blocks are the same in all pieces: any axis may vary in one of them.
+    # Only the blocks are the same in all sources: any axis may vary in one of them.
     blocking = View.of("", with_axes(sample.desc, [Axis(2, 2, 1, a.blocks) for a in sample.axes]))
     source.define(
         SRC_OFFSET=offset_expression(
-            blocking, indices("index"), [f"piece.stride{a}" for a in axes]
+            blocking, indices("index"), [f"source.stride{a}" for a in axes]
         ),
-        DST_OFFSET=source.offset("dst", indices("piece.dst_start + index")),
+        DST_OFFSET=source.offset("dst", indices("source.dst_start + index")),
     )
     source.code(f"#define DECLARE_INDICES(item) {unravel('item', sizes)}")
     return source.fixed_launch("gpu/generic/concat/ref.cl", items, min(128, facts.max_work_group))

@@ -12,22 +12,22 @@
 
 #include "_codegen/include/lines.h"
 
-#define SRC_WORDS (WIDTH * piece_bits / 32)
+#define SRC_WORDS (WIDTH * source_bits / 32)
 #define DST_WORDS (WIDTH * dst_bits / 32)
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
-typedef union { src_access whole; uint words[SRC_WORDS]; piece_t lanes[WIDTH]; } SrcVector;
+typedef union { src_access whole; uint words[SRC_WORDS]; source_t lanes[WIDTH]; } SrcVector;
 typedef union { dst_access whole; uint words[DST_WORDS]; dst_t lanes[WIDTH]; } DstVector;
 
-INLINE SrcVector load(const Piece piece, offset_t offset) {
+INLINE SrcVector load(const Source source, offset_t offset) {
     SrcVector vector;
-    vector.whole = *(global const src_access*)(piece_ptr(piece) + offset);
+    vector.whole = *(global const src_access*)(source_ptr(source) + offset);
     return vector;
 }
 
 // Lanes `shift` and up of `low`, and then those of `high`. With `?:` they would leave the registers.
 INLINE SrcVector shifted(const SrcVector low, const SrcVector high, int shift) {
-    const int bits = shift * piece_bits;
+    const int bits = shift * source_bits;
     uint words[2 * SRC_WORDS];
     UNROLLED(i, SRC_WORDS) words[i] = low.words[i], words[SRC_WORDS + i] = high.words[i];
 #if SRC_WORDS == 4
@@ -46,12 +46,12 @@ INLINE uint mask_from(int lane, int word) {
     return (uint)(~0UL << clamp(lane * dst_bits - word * 32, 0, 32));
 }
 
-INLINE DstVector as_dst(PARAMS, const Piece piece, const SrcVector raw) {
+INLINE DstVector as_dst(PARAMS, const Source source, const SrcVector raw) {
     DstVector vector;
 #if COPIES_BITS
     vector.whole = raw.whole;
 #else
-    UNROLLED(i, WIDTH) vector.lanes[i] = converted(piece, raw.lanes[i]);
+    UNROLLED(i, WIDTH) vector.lanes[i] = converted(source, raw.lanes[i]);
 #endif
     return vector;
 }
@@ -71,22 +71,22 @@ kernel void concat_vectors(PARAMS) {
     vector.whole = 0;
 #if WHOLE_VECTORS
     if (from < data_end) {
-        const Piece piece = piece_at(ARGS, from);
-        vector = as_dst(ARGS, piece, load(piece, src_at(from)));
+        const Source source = source_at(ARGS, from);
+        vector = as_dst(ARGS, source, load(source, src_at(from)));
     }
 #else
     bool leaves_source = false;
 #pragma unroll 1
     for (offset_t position = from; position < data_end;) {
-        const Piece piece = piece_at(ARGS, position);
-        const offset_t end = min(data_end, piece.end);
+        const Source source = source_at(ARGS, position);
+        const offset_t end = min(data_end, source.end);
         const offset_t first = src_at(position), last = src_at(end - 1);
-        const int lane = position - lane0, src_lane = (piece.first + first) & (WIDTH - 1);
-        const offset_t low = first - src_lane, high = last - ((piece.first + last) & (WIDTH - 1));
-        leaves_source = low < 0 || high + WIDTH > piece.span;
+        const int lane = position - lane0, src_lane = (source.first + first) & (WIDTH - 1);
+        const offset_t low = first - src_lane, high = last - ((source.first + last) & (WIDTH - 1));
+        leaves_source = low < 0 || high + WIDTH > source.span;
         if (leaves_source) break;
         const int shift = (src_lane - lane) & (WIDTH - 1);
-        const DstVector fresh = as_dst(ARGS, piece, shifted(load(piece, low), load(piece, high), shift));
+        const DstVector fresh = as_dst(ARGS, source, shifted(load(source, low), load(source, high), shift));
         UNROLLED(i, DST_WORDS) {
             const uint mask = mask_from(lane, i);
             vector.words[i] = (fresh.words[i] & mask) | (vector.words[i] & ~mask);
@@ -97,9 +97,9 @@ kernel void concat_vectors(PARAMS) {
     if (leaves_source) {
 #pragma unroll 1
         for (offset_t position = from; position < to; position++) {
-            const Piece piece = piece_at(ARGS, position);
+            const Source source = source_at(ARGS, position);
             target[position - lane0] =
-                position >= END ? 0 : converted(piece, piece_get(piece, src_at(position)));
+                position >= END ? 0 : converted(source, source_get(source, src_at(position)));
         }
         return;
     }

@@ -13,7 +13,7 @@ from ...._codegen.concat_lines import (
     padded_end,
 )
 from ...._codegen.concat_problem import ConcatProblem
-from ...._codegen.concat_sources import PieceSource
+from ...._codegen.concat_sources import ConcatProgram
 from ...._codegen.kernel import Kernel, Launch, require
 from ...._codegen.view import View
 from ...._core.device_facts import DeviceFacts
@@ -111,7 +111,7 @@ def _is_whole(problem: ConcatProblem, lines: Lines, part: Slice, width: int) -> 
     )
 
 
-def _columns(source: PieceSource, lines: Lines, width: int, dst_aligned: bool) -> int:
+def _columns(source: ConcatProgram, lines: Lines, width: int, dst_aligned: bool) -> int:
     """The most vectors that one segment of dst can touch."""
     start, end = (
         (0, lines.dst.block) if lines.dst.block else (source.start, padded_end(source, lines))

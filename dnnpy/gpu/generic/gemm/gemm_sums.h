@@ -5,7 +5,7 @@
 // as `total_t`, which stays an integer unless a scale varies along K. Scales that do not are
 // applied once, at the end.
 //
-//   PIECE          the longest runs of K over which no parameter changes
+//   K_GROUP        the longest runs of K over which no parameter changes
 //   SPLITS_K       whether work-groups share K. Each then leaves its totals in the scratchpad,
 //                  and `add_splits` adds them in a fixed order.
 //   SPLIT_LENGTH   each one's share of K
@@ -40,9 +40,9 @@ typedef JOIN(TOTAL_TYPE, 8) total8;
 #define NUMBER(X, b, i, j) X##_number(X##_get(X##_offset(b, i, j)))
 
 #if HAS_src_reductions
-// The weights' zero point, which the products then leave out, over the piece that begins at k.
+// The weights' zero point, which the products then leave out, over the group that begins at k.
 INLINE sum_t zero_point_term(PARAMS, idx b, idx m, idx n, idx k) {
-    const sum_t length = min((idx)PIECE, (idx)K - k);
+    const sum_t length = min((idx)K_GROUP, (idx)K - k);
     return (length * src_zero_points_load_int(b, m, k) - src_reductions_load_int(b, m, k)) *
            weights_zero_points_load_int(b, k, n);
 }

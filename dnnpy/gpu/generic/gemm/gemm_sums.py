@@ -126,7 +126,7 @@ class GemmSource(Source[GemmProblem]):
             THREAD_WIDTH=_thread_width(facts),
             SUM_TYPE=accessors.storage_type(sum_type(problem)),
             TOTAL_TYPE=accessors.storage_type(total_type(problem)),
-            PIECE=problem.k_piece or "K",
+            K_GROUP=problem.k_common_group or "K",
             SRC_SCALE_IS_LATE=not problem.k_group("src_scales"),
             WEIGHTS_SCALE_IS_LATE=not problem.k_group("weights_scales"),
         )

@@ -138,7 +138,7 @@ INLINE void add_span(PARAMS, total_t totals[ROWS][COLUMNS], idx b, idx row, idx 
         UNROLLED for (int c = 0; c < COLUMNS; c++) {
             sums[v][c] = 0;
 #if HAS_src_reductions
-            if (start % PIECE == 0)
+            if (start % K_GROUP == 0)
                 sums[v][c] = zero_point_term(ARGS, b, M_AND_N(row_at(v), column_at(c)), start);
 #endif
         }

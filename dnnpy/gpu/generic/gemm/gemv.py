@@ -147,11 +147,11 @@ def _rows_and_columns(problem: GemmProblem, swapped: bool) -> tuple[int, int]:
 
 
 def _span(problem: GemmProblem, wanted: int) -> int:
-    piece = problem.k_piece
-    # A precomputed reduction cancels against its whole piece, which must be summed exactly.
-    if piece and (piece % RUN or "src_reductions" in problem.views):
-        return piece
-    return math.gcd(piece, wanted)
+    k_group = problem.k_common_group
+    # A precomputed reduction cancels against its whole group, which must be summed exactly.
+    if k_group and (k_group % RUN or "src_reductions" in problem.views):
+        return k_group
+    return math.gcd(k_group, wanted)
 
 
 def _gemv_shape(problem: GemmProblem, facts: DeviceFacts) -> Shape:
@@ -184,7 +184,7 @@ def _gemv_shape(problem: GemmProblem, facts: DeviceFacts) -> Shape:
         runs = max(1, math.gcd(span, 32 if is_lean and bits < 8 else 16) // RUN)
         columns, near_lanes = RUN, 1
         column_lanes = min(8, power_of_two_above(ceil_div(all_columns, RUN)))
-        # Narrow tiles fill the device with no second launch, but read short pieces of each row.
+        # Narrow tiles fill the device with no second launch, but read short runs of each row.
         while (
             k <= _SHORT_K
             and column_lanes * min(bits, 32) > 32

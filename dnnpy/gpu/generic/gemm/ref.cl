@@ -1,6 +1,6 @@
 // The reference gemm: one work-item for each element of dst.
 //
-// K is cut into pieces of PIECE, over which no scale or zero point changes. Each piece is summed
+// K is cut into groups of K_GROUP, over which no scale or zero point changes. Each group is summed
 // on its own, exactly if the operands are integers, and then scaled.
 
 #if SUMS_INTEGERS
@@ -19,19 +19,19 @@ kernel void gemm_ref(PARAMS) {
     real sum = 0;
     long exact_sum = 0;
     for (idx start = 0, length; start < K; start += length) {
-        length = min((idx)PIECE, (idx)K - start);
+        length = min((idx)K_GROUP, (idx)K - start);
         const sum_t src_zero = LOAD(src_zero_points, b, m, start);
-        sum_t weights_zero = LOAD(weights_zero_points, b, start, n), piece = 0;
+        sum_t weights_zero = LOAD(weights_zero_points, b, start, n), k_group = 0;
 #if HAS_src_reductions
-        piece = (length * src_zero - LOAD(src_reductions, b, m, start)) * weights_zero;
+        k_group = (length * src_zero - LOAD(src_reductions, b, m, start)) * weights_zero;
         weights_zero = 0;
 #endif
         for (idx k = start; k < start + length; k++)
-            piece += (LOAD(src, b, m, k) - src_zero) * (LOAD(weights, b, k, n) - weights_zero);
+            k_group += (LOAD(src, b, m, k) - src_zero) * (LOAD(weights, b, k, n) - weights_zero);
 #if EXACT_SUMS
-        exact_sum += piece;
+        exact_sum += k_group;
 #else
-        sum += (real)piece * src_scales_load(b, m, start) * weights_scales_load(b, start, n);
+        sum += (real)k_group * src_scales_load(b, m, start) * weights_scales_load(b, start, n);
 #endif
     }
 #if EXACT_SUMS

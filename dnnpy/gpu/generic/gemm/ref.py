@@ -11,7 +11,7 @@ class GemmRef(Kernel[GemmProblem]):
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)
-        source.define(PIECE=problem.k_piece or "K")
+        source.define(K_GROUP=problem.k_common_group or "K")
         return [
             source.launch(
                 "gpu/generic/gemm/ref.cl",

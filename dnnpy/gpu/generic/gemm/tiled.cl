@@ -12,7 +12,7 @@
 //
 //   X_ALONG_K   whether operand X is read in runs of 8 along K, or across
 //   X_IS_EVEN   whether each such run lies wholly inside it or wholly outside
-//   IN_PIECES   integer sums restart where a parameter changes, and no stage crosses that place
+//   IN_K_GROUPS integer sums restart where a parameter changes, and no stage crosses that place
 //   EVEN_DEPTH  whether all stages are full
 
 #include "gpu/generic/gemm/gemm_sums.h"
@@ -94,14 +94,14 @@ INLINE void multiply(sum8* sums, local sum_t* lhs, local sum_t* rhs) {
     }
 }
 
-// The sums of row m over the piece that begins at k, as they go into the total.
-INLINE total8 piece_total(PARAMS, sum8 sums, idx b, idx m, idx n, idx k) {
+// The sums of row m over the group that begins at k, as they go into the total.
+INLINE total8 k_group_total(PARAMS, sum8 sums, idx b, idx m, idx n, idx k) {
 #if SUMS_INTEGERS
     m = min(m, M - 1);
 #define column(lane) min(n + lane, (idx)N - 1)
 #if HAS_src_reductions
 #define term(lane) zero_point_term(ARGS, b, m, column(lane), k)
-    if (k % PIECE == 0) sums += EACH_LANE(sum8, term, (int8)(0, 1, 2, 3, 4, 5, 6, 7));
+    if (k % K_GROUP == 0) sums += EACH_LANE(sum8, term, (int8)(0, 1, 2, 3, 4, 5, 6, 7));
 #endif
 #if !SRC_SCALE_IS_LATE || !WEIGHTS_SCALE_IS_LATE
 #define scale(lane) (WEIGHTS_SCALE_IS_LATE ? (real)1 : weights_scales_load(b, k, column(lane)))
@@ -129,8 +129,8 @@ kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ge
     UNROLLED for (int r = 0; r < ITEM_M; r++) sums[r] = 0, totals[r] = 0;
     lhs_t8 lhs_runs[TURNS(lhs)];
     rhs_t8 rhs_runs[TURNS(rhs)];
-#define piece_end(start) (IN_PIECES ? start + min((idx)PIECE, last_k - start) : last_k)
-    idx k = first_k, start = k, end = piece_end(k);
+#define k_group_end(start) (IN_K_GROUPS ? start + min((idx)K_GROUP, last_k - start) : last_k)
+    idx k = first_k, start = k, end = k_group_end(k);
     lhs_fetch(ARGS, lhs_runs, b, m0, k, end);
     rhs_fetch(ARGS, rhs_runs, b, n0, k, end);
 #pragma unroll 1
@@ -138,17 +138,17 @@ kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ge
         lhs_stage(ARGS, lhs[side], lhs_runs, b, m0, k, end);
         rhs_stage(ARGS, rhs[side], rhs_runs, b, n0, k, end);
         k += DEPTH;
-        const bool ends_piece = IN_PIECES && k >= end;
-        if (ends_piece) k = end, end = piece_end(k);
+        const bool ends_k_group = IN_K_GROUPS && k >= end;
+        if (ends_k_group) k = end, end = k_group_end(k);
         if (k < last_k) {
             lhs_fetch(ARGS, lhs_runs, b, m0, k, end);
             rhs_fetch(ARGS, rhs_runs, b, n0, k, end);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         multiply(sums, lhs[side] + row, rhs[side] + rhs_place(0, column));
-        if (ends_piece) {
+        if (ends_k_group) {
             UNROLLED for (int r = 0; r < ITEM_M; r++)
-                totals[r] += piece_total(ARGS, sums[r], b, m + r, n, start), sums[r] = 0;
+                totals[r] += k_group_total(ARGS, sums[r], b, m + r, n, start), sums[r] = 0;
             start = k;
         }
     }
@@ -157,7 +157,7 @@ kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ge
     const idx rows = n < N ? min((idx)ITEM_M, M - m) : 0;
 #pragma unroll 1
     for (int done = 0; done < rows; done++) {
-        const total8 total = IN_PIECES ? totals[0] : piece_total(ARGS, sums[0], b, m + done, n, start);
+        const total8 total = IN_K_GROUPS ? totals[0] : k_group_total(ARGS, sums[0], b, m + done, n, start);
         deliver8(ARGS, total, split, b, m + done, n);
         UNROLLED for (int r = 1; r < ITEM_M; r++) sums[r - 1] = sums[r], totals[r - 1] = totals[r];
     }

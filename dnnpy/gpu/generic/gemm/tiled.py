@@ -63,10 +63,10 @@ class GemmTiled(TunableGemm[Tile]):
         return sorted(_fitting_tiles(problem, facts), key=lambda tile: _cost(tile, problem, facts))
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
-        tile, piece = self.tile(problem, facts), _piece(problem)
+        tile, k_group = self.tile(problem, facts), _k_group(problem)
 
         def divides_k(size: int) -> bool:
-            return is_multiple(problem.k, size) and piece % size == 0
+            return is_multiple(problem.k, size) and k_group % size == 0
 
         source = GemmSource(problem, facts)
         for role, name in (("lhs", "src"), ("rhs", "weights")):
@@ -81,20 +81,20 @@ class GemmTiled(TunableGemm[Tile]):
             TILE_N=tile.n,
             DEPTH=tile.depth,
             ITEM_M=tile.item_m,
-            IN_PIECES=piece > 0,
+            IN_K_GROUPS=k_group > 0,
             EVEN_DEPTH=divides_k(tile.depth),
         )
         return source.launches("gemm_tiled", tile.threads, tile.count, _split(tile, problem, facts))
 
 
-def _piece(problem: GemmProblem) -> int:
+def _k_group(problem: GemmProblem) -> int:
     """Floating operands are dequantized as they are staged, so their sums run through all of K."""
-    return problem.k_piece if problem.sums_integers else 0
+    return problem.k_common_group if problem.sums_integers else 0
 
 
 def _fitting_tiles(problem: GemmProblem, facts: DeviceFacts) -> list[Tile]:
     bits = gemm_sums.sum_type(problem).bits
-    if _piece(problem):
+    if _k_group(problem):
         bits += gemm_sums.total_type(problem).bits
     most_rows = (4 if gemm_sums.is_intel_gpu(facts) else 8) * 32 // bits
     if facts.nvidia_sm and bits == 32:  # Only there do we know that a work-item has 255 registers.
@@ -113,7 +113,7 @@ def _split(tile: Tile, problem: GemmProblem, facts: DeviceFacts) -> Split:
         wanted = facts.compute_units * 512 // (typical_batch(p) * tile.count(p) * tile.threads)
         return max(1, min(wanted, typical(p.k) // _SHORTEST_SHARE))
 
-    return Split(shares, _piece(problem) or tile.depth)
+    return Split(shares, _k_group(problem) or tile.depth)
 
 
 def _cost(tile: Tile, problem: GemmProblem, facts: DeviceFacts) -> float:

@@ -21,14 +21,14 @@
 typedef union { src_block whole; src_word words[ELEMENTS]; } SrcTile;
 typedef union { dst_block whole; dst_t elements[ELEMENTS]; } DstTile;
 
-INLINE piece_t as_element(src_word word) {
-    union { src_word word; piece_t element; } both = {word};
+INLINE source_t as_element(src_word word) {
+    union { src_word word; source_t element; } both = {word};
     return both.element;
 }
 
-INLINE SrcTile read_block(const Piece piece, offset_t offset) {
+INLINE SrcTile read_block(const Source source, offset_t offset) {
     SrcTile tile;
-    tile.whole = block_read(piece_bits, COUNT, piece_ptr(piece) + offset);
+    tile.whole = block_read(source_bits, COUNT, source_ptr(source) + offset);
     return tile;
 }
 
@@ -49,14 +49,14 @@ SUBGROUP_KERNEL void concat_blocked(PARAMS) {
     DstTile tile;
     tile.whole = 0;
     for (offset_t position = from; position < min(to, END);) {
-        const Piece piece = piece_at(ARGS, position);
-        const offset_t end = min(to, piece.end);
-        const offset_t first = position - piece.start, last = end - 1 - piece.start;
-        const SrcTile low = read_block(piece, SRC_ROW + first / DST_BLOCK * piece.block_stride);
+        const Source source = source_at(ARGS, position);
+        const offset_t end = min(to, source.end);
+        const offset_t first = position - source.start, last = end - 1 - source.start;
+        const SrcTile low = read_block(source, SRC_ROW + first / DST_BLOCK * source.block_stride);
 #if !ALIGNED
         // Where the wanted features lie in one block this is that block again, so both halves fit.
-        const SrcTile high = read_block(piece, SRC_ROW + last / DST_BLOCK * piece.block_stride);
-        const int shift = (origin - piece.start) & (DST_BLOCK - 1);
+        const SrcTile high = read_block(source, SRC_ROW + last / DST_BLOCK * source.block_stride);
+        const int shift = (origin - source.start) & (DST_BLOCK - 1);
 #endif
         UNROLLED(i, ELEMENTS) {
 #if ALIGNED
@@ -68,7 +68,7 @@ SUBGROUP_KERNEL void concat_blocked(PARAMS) {
 #endif
             const offset_t feature = origin + i % PARTS * LANES + lane;
             if (feature >= position && feature < end)
-                tile.elements[i] = converted(piece, as_element(word));
+                tile.elements[i] = converted(source, as_element(word));
         }
         position = end;
     }

@@ -15,12 +15,12 @@
 
 SUBGROUP_KERNEL __attribute__((reqd_work_group_size(SUBGROUPS * LANES, 1, 1)))
 void gemm_slm(PARAMS) {
-    local term2 shared[DEPTH][LANES];
+    local operand2 shared[DEPTH][LANES];
     const int subgroup = SUBGROUP_ID;
     const Corner at = {
         get_group_id(2), (get_group_id(0) * SUBGROUPS + subgroup) * ROWS, get_group_id(1) * PANEL};
 
-    term2 sums[ROWS];
+    operand2 sums[ROWS];
     clear(sums);
     for (idx start = 0; start < K; start += DEPTH) {
         const idx depth = min((idx)DEPTH, (idx)K - start);
@@ -35,7 +35,7 @@ void gemm_slm(PARAMS) {
         // A sub-group with no rows of its own still decompresses its share.
 #pragma unroll 1
         for (int step = 0; step < (at.m < M ? depth : 0); step += LANES) {
-            term rows[ROWS];
+            operand rows[ROWS];
             load_rows(ARGS, at, start + step, rows);
 #define MULTIPLY(i) accumulate(sums, rows, i, shared[step + i][LANE])
             FOR_EACH_LANE(MULTIPLY);

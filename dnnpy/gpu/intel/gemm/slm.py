@@ -4,7 +4,7 @@ from ...._codegen.kernel import Launch, require
 from ...._codegen.problem import GemmProblem
 from ...._core.device_facts import DeviceFacts
 from ..subgroups import LANES
-from .tile import PANEL, IntelGemm, Scaling, scale_piece, tile_grid, tile_source
+from .tile import PANEL, IntelGemm, Scaling, scale_k_group, tile_grid, tile_source
 
 _ROWS = 8
 _SUBGROUPS = 8
@@ -28,8 +28,8 @@ class GemmSlm(IntelGemm):
             f"work-groups hold {facts.max_work_group} work-items, not {_SUBGROUPS * LANES}",
         )
         require(
-            not (problem.sums_integers and scale_piece(problem)),
-            f"integer sums are scaled in groups of {scale_piece(problem)}",
+            not (problem.sums_integers and scale_k_group(problem)),
+            f"integer sums are scaled in groups of {scale_k_group(problem)}",
         )
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
@@ -40,8 +40,8 @@ class GemmSlm(IntelGemm):
         return super().drawback(problem, facts)
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
-        # A grouped scale costs less here, once for the whole work-group, than after each piece.
-        scaling = Scaling.PER_WEIGHT if scale_piece(problem) else Scaling.AT_END
+        # A grouped scale costs less here, once for the whole work-group, than after each group.
+        scaling = Scaling.PER_WEIGHT if scale_k_group(problem) else Scaling.AT_END
         source = tile_source(problem, facts, _ROWS, scaling, step=_DEPTH // _SUBGROUPS)
         source.define(SUBGROUPS=_SUBGROUPS, DEPTH=_DEPTH)
         return [

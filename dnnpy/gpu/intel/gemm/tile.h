@@ -12,7 +12,7 @@
 // SRC_BLOCKS   rows of src are aligned runs, which block reads can fetch
 // PACKED       weights lie as word rows: PANEL words, each with PER_WORD neighbours along K
 // FINE_GROUPS  the weights' parameters may change between any two k
-// SCALING      when the weights' scale is applied: AT_END, PER_PIECE or PER_WEIGHT
+// SCALING      when the weights' scale is applied: AT_END, PER_K_GROUP or PER_WEIGHT
 
 #include "gpu/intel/subgroups.h"
 
@@ -27,13 +27,13 @@
 #define FOR_EACH_LANE(step) FOR_FOUR(0, step); FOR_FOUR(4, step); FOR_FOUR(8, step); FOR_FOUR(12, step)
 
 #if SUMS_INTEGERS
-typedef int term;
-typedef int2 term2;
-#define TERM(tensor, b, i, j) tensor##_load_int(b, i, j)
+typedef int operand;
+typedef int2 operand2;
+#define OPERAND(tensor, b, i, j) tensor##_load_int(b, i, j)
 #else
-typedef float term;
-typedef float2 term2;
-#define TERM(tensor, b, i, j) tensor##_load(b, i, j)
+typedef float operand;
+typedef float2 operand2;
+#define OPERAND(tensor, b, i, j) tensor##_load(b, i, j)
 #endif
 
 #if src_bits == 32
@@ -55,14 +55,14 @@ typedef float2 term2;
 #endif
 
 typedef struct { idx b, m, n; } Corner;
-typedef struct { term2 zero; float2 scale; } Group;
+typedef struct { operand2 zero; float2 scale; } Group;
 
 #define ROW(at, r) min(at.m + (r), M - 1)
 #define LEFT(at) min(at.n + LANE, (idx)N - 1)
 #define RIGHT(at) min(at.n + LANES + LANE, (idx)N - 1)
 
 // Gives each lane element k + LANE of every row, or 0 beyond K.
-INLINE void load_rows(PARAMS, Corner at, idx k, term* rows) {
+INLINE void load_rows(PARAMS, Corner at, idx k, operand* rows) {
     const bool is_whole = K % LANES == 0 || k + LANES <= K;
     const idx own = K % LANES == 0 ? k + LANE : min(k + LANE, (idx)K - 1);
     src_t raw[ROWS];
@@ -77,7 +77,7 @@ INLINE void load_rows(PARAMS, Corner at, idx k, term* rows) {
     }
     UNROLLED for (int r = 0; r < ROWS; r++) {
         const idx m = ROW(at, r);
-        term value = (term)src_decode(raw[r]) - TERM(src_zero_points, at.b, m, own);
+        operand value = (operand)src_decode(raw[r]) - OPERAND(src_zero_points, at.b, m, own);
 #if !SUMS_INTEGERS
         value *= src_scales_load(at.b, m, own);
 #endif
@@ -108,18 +108,18 @@ INLINE uint2 load_words(PARAMS, Corner at, idx k) {
 INLINE Group load_group(PARAMS, Corner at, idx k) {
     k = min(k, (idx)K - 1);
     return (Group){
-        (term2)(TERM(weights_zero_points, at.b, k, LEFT(at)),
-                TERM(weights_zero_points, at.b, k, RIGHT(at))),
+        (operand2)(OPERAND(weights_zero_points, at.b, k, LEFT(at)),
+                OPERAND(weights_zero_points, at.b, k, RIGHT(at))),
         (float2)(weights_scales_load(at.b, k, LEFT(at)), weights_scales_load(at.b, k, RIGHT(at))),
     };
 }
 
 // The lane's two weights at k + i. Call it for i = 0, 1, ... with the same `words` and `group`.
-INLINE term2 next_weights(PARAMS, Corner at, idx k, int i, uint2* words, Group* group) {
+INLINE operand2 next_weights(PARAMS, Corner at, idx k, int i, uint2* words, Group* group) {
     if (i % PER_WORD == 0) *words = load_words(ARGS, at, k + i);
     if (FINE_GROUPS) *group = load_group(ARGS, at, k + i);
-    const term2 pair = (term2)((term)weights_decode(code_of(words->x, i % PER_WORD)),
-                               (term)weights_decode(code_of(words->y, i % PER_WORD)));
+    const operand2 pair = (operand2)((operand)weights_decode(code_of(words->x, i % PER_WORD)),
+                               (operand)weights_decode(code_of(words->y, i % PER_WORD)));
 #if SCALING == PER_WEIGHT
     return (pair - group->zero) * group->scale;
 #else
@@ -127,11 +127,11 @@ INLINE term2 next_weights(PARAMS, Corner at, idx k, int i, uint2* words, Group* 
 #endif
 }
 
-INLINE void clear(term2* sums) {
+INLINE void clear(operand2* sums) {
     UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = 0;
 }
 
-INLINE void accumulate(term2* sums, const term* rows, int lane, term2 weights) {
+INLINE void accumulate(operand2* sums, const operand* rows, int lane, operand2 weights) {
     UNROLLED for (int r = 0; r < ROWS; r++) sums[r] += sub_group_broadcast(rows[r], lane) * weights;
 }
 
@@ -139,10 +139,10 @@ INLINE void accumulate(term2* sums, const term* rows, int lane, term2 weights) {
 #define SCALED(sum, group, at, r, k) \
     (convert_float2(sum) * (group).scale * (SUMS_INTEGERS ? src_scales_load(at.b, ROW(at, r), k) : 1))
 
-#if SCALING == PER_PIECE
+#if SCALING == PER_K_GROUP
 typedef float2 total2;
 #else
-typedef term2 total2;
+typedef operand2 total2;
 #endif
 
 #if EXACT_SUMS

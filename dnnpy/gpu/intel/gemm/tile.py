@@ -23,7 +23,7 @@ class Scaling(enum.IntEnum):
     """When the weights' scale is applied."""
 
     AT_END = enum.auto()
-    PER_PIECE = enum.auto()
+    PER_K_GROUP = enum.auto()
     PER_WEIGHT = enum.auto()
 
 
@@ -54,15 +54,15 @@ class IntelGemm(Kernel[GemmProblem]):
         return None
 
 
-def scale_piece(problem: GemmProblem) -> int:
+def scale_k_group(problem: GemmProblem) -> int:
     """The runs of K whose sums share a scale; 0 for all of K. Floating src is scaled on loading."""
     src_group = problem.k_group("src_scales") if problem.sums_integers else 0
     return math.gcd(src_group, problem.k_group("weights_scales"))
 
 
-def parameter_piece(problem: GemmProblem) -> int:
+def parameter_k_group(problem: GemmProblem) -> int:
     """Those runs, cut further wherever the weights' zero point changes."""
-    return math.gcd(scale_piece(problem), problem.k_group("weights_zero_points"))
+    return math.gcd(scale_k_group(problem), problem.k_group("weights_zero_points"))
 
 
 def tile_source(
@@ -76,7 +76,7 @@ def tile_source(
         ROWS=rows,
         SRC_BLOCKS=reads_src_blocks(problem),
         PACKED=_is_packed(problem.weights),
-        FINE_GROUPS=parameter_piece(problem) % step != 0,
+        FINE_GROUPS=parameter_k_group(problem) % step != 0,
     )
     return source
 

@@ -1,18 +1,18 @@
 // The batch-by-feature gemm: each sub-group decodes the weights of its own tile in registers.
 //
 //      K:  | slice 0       | slice 1       | ...      one sub-group each, all on the same tile
-//          | piece | piece | piece | piece |          summed unscaled, then scaled once
+//          | group | group | group | group |          summed unscaled, then scaled once
 //
 // SLICES  sub-groups that share K when there are too few tiles to fill the device. Their sums meet
 //         in local memory, in a fixed order.
-// PIECE   a run of K, in whole steps of LANES, over which no parameter changes; 0 for no limit
+// K_GROUP   a run of K, in whole steps of LANES, over which no parameter changes; 0 for no limit
 // See tile.h for the tile and the other parameters.
 
 #include "gpu/intel/gemm/tile.h"
 
-INLINE void sum_piece(PARAMS, Corner at, idx start, idx end, Group group, term2* sums) {
+INLINE void sum_k_group(PARAMS, Corner at, idx start, idx end, Group group, operand2* sums) {
     for (idx k = start; k < end; k += LANES) {
-        term rows[ROWS];
+        operand rows[ROWS];
         uint2 words;
         load_rows(ARGS, at, k, rows);
 #define MULTIPLY(i) accumulate(sums, rows, i, next_weights(ARGS, at, k, i, &words, &group))
@@ -30,19 +30,19 @@ void gemm_tiled(PARAMS) {
     total2 totals[ROWS];
     UNROLLED for (int r = 0; r < ROWS; r++) totals[r] = 0;
     for (idx start = slice * share, end; start < last; start = end) {
-#if PIECE
-        end = start + min(PIECE - start % PIECE, last - start);
+#if K_GROUP
+        end = start + min(K_GROUP - start % K_GROUP, last - start);
 #else
         end = last;
 #endif
         const Group group = load_group(ARGS, at, start);
-#if SCALING == PER_PIECE
-        term2 sums[ROWS];
+#if SCALING == PER_K_GROUP
+        operand2 sums[ROWS];
         clear(sums);
-        sum_piece(ARGS, at, start, end, group, sums);
+        sum_k_group(ARGS, at, start, end, group, sums);
         UNROLLED for (int r = 0; r < ROWS; r++) totals[r] += SCALED(sums[r], group, at, r, start);
 #else
-        sum_piece(ARGS, at, start, end, group, totals);
+        sum_k_group(ARGS, at, start, end, group, totals);
 #endif
     }
 

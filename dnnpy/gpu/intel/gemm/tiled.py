@@ -5,7 +5,15 @@ from ...._codegen.problem import GemmProblem
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import RUNTIME, ceil_div
 from ..subgroups import LANES
-from .tile import PANEL, IntelGemm, Scaling, parameter_piece, scale_piece, tile_grid, tile_source
+from .tile import (
+    PANEL,
+    IntelGemm,
+    Scaling,
+    parameter_k_group,
+    scale_k_group,
+    tile_grid,
+    tile_source,
+)
 
 _TILE_ROWS = (1, 4, 8)
 _MAX_SLICES = 16
@@ -21,17 +29,17 @@ class GemmTiled(IntelGemm):
         super().check(problem, facts)
         require(
             not (problem.sums_integers and _scaling(problem) == Scaling.PER_WEIGHT),
-            f"exact sums need scale groups in multiples of {LANES}, not {scale_piece(problem)}",
+            f"exact sums need scale groups in multiples of {LANES}, not {scale_k_group(problem)}",
         )
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         rows, scaling = _tile_rows(problem), _scaling(problem)
         slices = _slices(problem, facts, rows)
         source = tile_source(problem, facts, rows, scaling, step=LANES)
-        piece = parameter_piece(problem)
-        if piece % LANES:
-            piece = scale_piece(problem) if scaling == Scaling.PER_PIECE else 0
-        source.define(SLICES=slices, PIECE=piece)
+        k_group = parameter_k_group(problem)
+        if k_group % LANES:
+            k_group = scale_k_group(problem) if scaling == Scaling.PER_K_GROUP else 0
+        source.define(SLICES=slices, K_GROUP=k_group)
         return [
             source.launch(
                 "gpu/intel/gemm/tiled.cl", "gemm_tiled", lambda p: tile_grid(p, rows, slices)
@@ -40,16 +48,16 @@ class GemmTiled(IntelGemm):
 
 
 def _scaling(problem: GemmProblem) -> Scaling:
-    piece = scale_piece(problem)
-    if piece == 0:
+    k_group = scale_k_group(problem)
+    if k_group == 0:
         return Scaling.AT_END
-    return Scaling.PER_WEIGHT if piece % LANES else Scaling.PER_PIECE
+    return Scaling.PER_WEIGHT if k_group % LANES else Scaling.PER_K_GROUP
 
 
 def _tile_rows(problem: GemmProblem) -> int:
     # Two sets of eight sums leave no registers for integer products, or a zero point for each k.
-    needs_more = problem.sums_integers or parameter_piece(problem) % LANES
-    is_crowded = needs_more and _scaling(problem) == Scaling.PER_PIECE
+    needs_more = problem.sums_integers or parameter_k_group(problem) % LANES
+    is_crowded = needs_more and _scaling(problem) == Scaling.PER_K_GROUP
     heights = _TILE_ROWS[:-1] if is_crowded else _TILE_ROWS
     return next((rows for rows in heights if problem.rows <= rows), heights[-1])
 

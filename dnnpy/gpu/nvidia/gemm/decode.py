@@ -60,19 +60,19 @@ class MmaDecode(TunableGemm[DecodeTile]):
         packed.define_half(source, dtype)
         source.define(
             MMA=f'"m16n8k16.row.col.f32.{dtype}.{dtype}.f32"',
-            OCTETS=tile.octets,
+            FRAGMENTS=tile.fragments,
             STRIPS=tile.strips,
-            TEAMS=tile.teams,
+            SLICES=tile.slices,
             UNITS=tile.units,
             SHARES_TOKENS=tile.shares_tokens,
             SPLITS=tile.splits,
-            PIECE=packed.units_per_piece(problem, tile.units),
+            GROUP_UNITS=packed.units_per_group(problem, tile.units),
             FOLDS_ZERO=packed.folds_zero(problem),
         )
         packed.declare_quads(source, problem)
         if tile.splits > 1:
             source.split_k_workspace(
-                lambda p: tile.groups(p.batch, p.m, p.n) * 8 * tile.octets * 32 * tile.strips
+                lambda p: tile.groups(p.batch, p.m, p.n) * 8 * tile.fragments * 32 * tile.strips
             )
 
         def grid(p: GemmProblem) -> Grid:

@@ -14,7 +14,7 @@ _WIDEST = 8
 # Microseconds, fitted to times on an H100.
 _SHARED_STRIP = (0.43, 0.52, 0.66, 0.82)
 _DIRECT_STRIP = (0.40, 0.56)
-"""To multiply a strip over 1024 of K, by one octet of tokens, two and so on."""
+"""To multiply a strip over 1024 of K, by one fragment of 8 tokens, two and so on."""
 _DIRECT_TOKEN = 0.012
 """What each token that is loaded directly adds to that."""
 _SHARED_START = (0.25, 0, 0, 0)
@@ -29,9 +29,9 @@ _JOINED_SUM = 0.025
 class DecodeTile(NamedTuple):
     """See decode.cl."""
 
-    octets: int
+    fragments: int
     strips: int
-    teams: int
+    slices: int
     units: int
     shares_tokens: int
     splits: int
@@ -40,10 +40,10 @@ class DecodeTile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 32 * self.strips * self.teams
+        return 32 * self.strips * self.slices
 
     def groups(self, batch: int, m: int, n: int) -> int:
-        return batch * ceil_div(m, 8 * self.octets) * ceil_div(n, 32 * self.strips) * self.splits
+        return batch * ceil_div(m, 8 * self.fragments) * ceil_div(n, 32 * self.strips) * self.splits
 
 
 def ranked(problem: GemmProblem, facts: DeviceFacts) -> Mapping[DecodeTile, float]:
@@ -73,34 +73,34 @@ def can_share_tokens(problem: GemmProblem, facts: DeviceFacts) -> bool:
 
 def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
     """One strip each, and as many work-groups on a multiprocessor as make a single wave."""
-    octets = min(2, ceil_div(problem.rows, 8))
-    tile = DecodeTile(octets, 1, 1, _long_step(problem), False, splits, 1)
+    fragments = min(2, ceil_div(problem.rows, 8))
+    tile = DecodeTile(fragments, 1, 1, _long_step(problem), False, splits, 1)
     load = _load(problem, facts, tile)
     resident = load if load <= 6 else 4
-    long = tile._replace(teams=(32 - 8 * octets) // resident, resident=resident)
-    short = long._replace(teams=(40 - 8 * octets) // resident, units=max(1, tile.units // 2))
+    long = tile._replace(slices=(32 - 8 * fragments) // resident, resident=resident)
+    short = long._replace(slices=(40 - 8 * fragments) // resident, units=max(1, tile.units // 2))
     # A lone work-group ends sooner with more warps; several want more loads in flight.
     prefers_short = load == 1 or short.units == long.units or _has_bulky_parameters(problem)
     for tile in (short, long) if prefers_short else (long, short):
-        yield _with_work_for_every_team(problem, tile)
+        yield _with_work_for_every_slice(problem, tile)
 
 
 def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
     """One work-group on each multiprocessor, as narrow as makes a single wave."""
     if not can_share_tokens(problem, facts):
         return
-    octets = ceil_div(problem.rows, 8 * ceil_div(problem.rows, 32))
+    fragments = ceil_div(problem.rows, 8 * ceil_div(problem.rows, 32))
     # The most warps and the longest step that do not spill.
-    warps, units = (24, 16, 12, 12)[octets - 1], _long_step(problem)
+    warps, units = (24, 16, 12, 12)[fragments - 1], _long_step(problem)
     if _has_bulky_parameters(problem):
-        warps, units = (16, 12, 12, 12)[octets - 1], units if octets <= 2 else 2
-    tile = DecodeTile(octets, 1, 1, units, True, splits, 1)
+        warps, units = (16, 12, 12, 12)[fragments - 1], units if fragments <= 2 else 2
+    tile = DecodeTile(fragments, 1, 1, units, True, splits, 1)
     widths = (tile._replace(strips=strips) for strips in range(1, _WIDEST + 1))
     fitting = (wide for wide in widths if _load(problem, facts, wide) == 1)
     tile = next(fitting, tile._replace(strips=4, resident=max(1, warps // 8)))
-    team_bytes = 2 * 8 * octets * 64 * tile.units
-    teams = min(warps // (tile.strips * tile.resident), tiles.HOPPER_SHARED_BYTES // team_bytes)
-    yield _with_work_for_every_team(problem, tile._replace(teams=teams))
+    slice_bytes = 2 * 8 * fragments * 64 * tile.units
+    slices = min(warps // (tile.strips * tile.resident), tiles.HOPPER_SHARED_BYTES // slice_bytes)
+    yield _with_work_for_every_slice(problem, tile._replace(slices=slices))
 
 
 def _long_step(problem: GemmProblem) -> int:
@@ -114,11 +114,13 @@ def _has_bulky_parameters(problem: GemmProblem) -> bool:
     bits = sum(
         problem.views[name].dtype.bits for name in packed.PARAMETERS if name in problem.views
     )
-    return units // packed.units_per_piece(problem, units) * ceil_div(bits, 8) > 3
+    return units // packed.units_per_group(problem, units) * ceil_div(bits, 8) > 3
 
 
-def _with_work_for_every_team(problem: GemmProblem, tile: DecodeTile) -> DecodeTile:
-    return tile._replace(teams=min(tile.teams, ceil_div(problem.k, 32 * tile.units * tile.splits)))
+def _with_work_for_every_slice(problem: GemmProblem, tile: DecodeTile) -> DecodeTile:
+    return tile._replace(
+        slices=min(tile.slices, ceil_div(problem.k, 32 * tile.units * tile.splits))
+    )
 
 
 def _groups(problem: GemmProblem, tile: DecodeTile) -> int:
@@ -144,16 +146,16 @@ def _can_split(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bo
 
 
 def _time(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> float:
-    tokens, load = min(problem.rows, 8 * tile.octets), _load(problem, facts, tile)
-    column = tile.octets - 1
+    tokens, load = min(problem.rows, 8 * tile.fragments), _load(problem, facts, tile)
+    column = tile.fragments - 1
     if tile.shares_tokens:
         # The warps keep in step, so the busiest of the four schedulers sets the pace.
-        warps = tile.strips * tile.teams * tile.resident
+        warps = tile.strips * tile.slices * tile.resident
         start, per_strip = _SHARED_START[column], _SHARED_STRIP[column] * round_up(warps, 4) / warps
     else:
         start, per_strip = _DIRECT_START[column], _DIRECT_STRIP[column] + _DIRECT_TOKEN * tokens
     multiplying = load * tile.strips * per_strip * problem.k / 1024 / tile.splits
-    results = ceil_div(tokens, tile.teams)
+    results = ceil_div(tokens, tile.slices)
     joining = _JOIN + _JOINED_SUM * results * (tile.splits - 1) if tile.splits > 1 else 0
     looping = tiles.overlapped(multiplying, tiles.reading_time(problem, facts))
     return start + looping + _RESULT * results + joining

@@ -4,8 +4,8 @@
 // WARP_N is a strip, of which lane group g has columns 4g .. 4g+3, or half a strip, of which it has
 // 2g and 2g + 1. The narrow form leaves registers for twice the tokens, and so dequantizes less.
 //
-// PIECE units share a scale and a zero point, which become two words a column: the factor and the
-// term. With SCALES_IN_PAIRS these are pairs; otherwise they are floats, and the weight is rounded
+// GROUP_UNITS units share a scale and a zero point, which become two words a column: the scale and the
+// offset. With SCALES_IN_PAIRS these are pairs; otherwise they are floats, and the weight is rounded
 // to 16 bits only after both were applied.
 
 #include "gpu/nvidia/gemm/packed.h"
@@ -41,7 +41,7 @@ INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int 
     }
 }
 
-// The factor and the term of a column whose number is r modulo 4.
+// The scale and the offset of a column whose number is r modulo 4.
 INLINE uint2 column_words(float scale, float zero, int r) {
     if (!SCALES_INSIDE) scale = 1;
     if (SCALES_IN_PAIRS) return (uint2)(make_pair(scale, scale), zero_bias(zero, r));
@@ -64,23 +64,23 @@ INLINE uint8 load_unit(uint tile, int warp, int unit) {
 #endif
 }
 
-INLINE uint dequantize_pair(uint first, uint last, int r, uint factor, uint term) {
+INLINE uint dequantize_pair(uint first, uint last, int r, uint scale, uint offset) {
 #if SCALES_IN_PAIRS
-    const uint pair = unpack(first, last, r, term);
-    return SCALES_INSIDE ? pair_mul(pair, factor) : pair;
+    const uint pair = unpack(first, last, r, offset);
+    return SCALES_INSIDE ? pair_mul(pair, scale) : pair;
 #else
-    const float2 two = split_pair(unpack(first, last, r, zero_bias(0, r))) * as_float(factor) + as_float(term);
+    const float2 two = split_pair(unpack(first, last, r, zero_bias(0, r))) * as_float(scale) + as_float(offset);
     return make_pair(two.x, two.y);
 #endif
 }
 
-// The A operand for one `row` of fragments, over half `step` of a unit. `factors` holds the factors
-// and then the terms of this lane's columns.
-INLINE uint4 dequantize(uint8 words, uint8 factors, int row, int step) {
+// The A operand for one `row` of fragments, over half `step` of a unit. `scales` holds the scales
+// and then the offsets of this lane's columns.
+INLINE uint4 dequantize(uint8 words, uint8 scales, int row, int step) {
     const uint2 first = step ? words.s23 : words.s01, last = step ? words.s67 : words.s45;
-    const uint2 factor = row ? factors.s23 : factors.s01, term = row ? factors.s67 : factors.s45;
-    return (uint4)(dequantize_pair(first.x, last.x, 2 * row, factor.x, term.x),
-                   dequantize_pair(first.x, last.x, 2 * row + 1, factor.y, term.y),
-                   dequantize_pair(first.y, last.y, 2 * row, factor.x, term.x),
-                   dequantize_pair(first.y, last.y, 2 * row + 1, factor.y, term.y));
+    const uint2 scale = row ? scales.s23 : scales.s01, offset = row ? scales.s67 : scales.s45;
+    return (uint4)(dequantize_pair(first.x, last.x, 2 * row, scale.x, offset.x),
+                   dequantize_pair(first.x, last.x, 2 * row + 1, scale.y, offset.y),
+                   dequantize_pair(first.y, last.y, 2 * row, scale.x, offset.x),
+                   dequantize_pair(first.y, last.y, 2 * row + 1, scale.y, offset.y));
 }

@@ -67,7 +67,7 @@ def choose_operands(problem: GemmProblem, facts: DeviceFacts, has_fp8: bool) -> 
     require("src_zero_points" not in problem.views, "src has zero points")
     require("src_reductions" not in problem.views, "src has precomputed reductions")
     src_type, weights_type = _operand_types(problem, has_fp8)
-    if packed.is_packed(problem) and problem.k_piece % packed.UNIT == 0:
+    if packed.is_packed(problem) and problem.k_common_group % packed.UNIT == 0:
         weights = Operand("weights", weights_type)
         return Operands(_operand(problem, "src", src_type, may_transpose=False), weights, True)
     src, weights = _operand(problem, "src", src_type), _operand(problem, "weights", weights_type)
@@ -78,7 +78,7 @@ def _operand_types(problem: GemmProblem, has_fp8: bool) -> tuple[DType, DType]:
     src, weights = problem.src.dtype, problem.weights.dtype
     is_grouped = {name: _is_grouped(problem, name) for name in ("src", "weights")}
     if src in packed.HALF_TYPES and weights in (src, *_EXACT_IN_HALF):
-        require(not is_grouped["src"], f"src scales change every {problem.k_piece} along K")
+        require(not is_grouped["src"], f"src scales change every {problem.k_common_group} along K")
         require(weights != src or not is_grouped["weights"], f"{src} weights have grouped scales")
         return src, src
     if src == DType.f32 and weights in (src, *packed.HALF_TYPES, *_EXACT_IN_HALF):

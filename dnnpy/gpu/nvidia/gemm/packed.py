@@ -1,4 +1,4 @@
-"""The weight layouts that all NVIDIA kernels share, so that one copy serves every M."""
+"""The weight layouts that all NVIDIA kernels work, so that one copy serves every M."""
 
 import math
 
@@ -73,8 +73,8 @@ def require_fusable_parameters(problem: GemmProblem) -> None:
     require("src_zero_points" not in problem.views, "src has zero points")
     group = problem.k_group("src_scales")
     require(not group, f"src scales change every {group} along K")
-    piece = problem.k_piece
-    require(piece % UNIT == 0, f"groups of {piece} along K are not a multiple of {UNIT}")
+    group = problem.k_common_group
+    require(group % UNIT == 0, f"groups of {group} along K are not a multiple of {UNIT}")
 
 
 def folds_zero(problem: GemmProblem) -> bool:
@@ -83,9 +83,9 @@ def folds_zero(problem: GemmProblem) -> bool:
     return zero_points is not None and zero_points.dtype == dtype and dtype.is_integer
 
 
-def units_per_piece(problem: GemmProblem, units: int) -> int:
+def units_per_group(problem: GemmProblem, units: int) -> int:
     """How many of `units` neighbouring units share their scales and zero points."""
-    return math.gcd(problem.k_piece // UNIT, units)
+    return math.gcd(problem.k_common_group // UNIT, units)
 
 
 def define_half(source: Source[GemmProblem], dtype: DType) -> None:

@@ -62,7 +62,7 @@ class TiledKernel(TunableGemm[Tile]):
 def declare_tiles(
     source: Source[GemmProblem], problem: GemmProblem, operands: Operands, tile: Tile, resident: int
 ) -> Callable[[GemmProblem], int]:
-    """Returns how many pieces of work a call has. `resident` work-groups can run at once."""
+    """Returns how many work items a call has. `resident` work-groups can run at once."""
 
     def schedule(p: GemmProblem) -> Schedule:
         return tile.schedule(p.batch, p.m, p.n, p.k * operands.element_bytes, resident)
@@ -71,14 +71,14 @@ def declare_tiles(
     tile_k = tile.k_bytes // operands.element_bytes
     source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k)
     if operands.is_packed:
-        source.define(PIECE=packed.units_per_piece(problem, tile_k // packed.UNIT))
+        source.define(GROUP_UNITS=packed.units_per_group(problem, tile_k // packed.UNIT))
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
     sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
-    source.scratch("partial", DType.f32, lambda p: schedule(p).split_pieces * sums)
+    source.scratch("partial", DType.f32, lambda p: schedule(p).split_count * sums)
     source.split_k_workspace(lambda p: schedule(p).split_tiles * 8)
     source.late_code(fetching_epilogue_source(problem))
-    return lambda p: schedule(p).whole_tiles + schedule(p).split_pieces
+    return lambda p: schedule(p).whole_tiles + schedule(p).split_count
 
 
 def stage_bytes(problem: GemmProblem, operands: Operands, tile: Tile) -> int:

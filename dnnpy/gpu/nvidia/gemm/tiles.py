@@ -20,14 +20,14 @@ _UNKNOWN_EXTENT = 2048
 
 
 class Schedule(NamedTuple):
-    """See tile_order.h."""
+    """See tile_scheduler.h."""
 
     whole_tiles: int
     split_tiles: int
     splits: int
 
     @property
-    def split_pieces(self) -> int:
+    def split_count(self) -> int:
         return self.split_tiles * self.splits
 
 
@@ -39,7 +39,7 @@ class Tile(NamedTuple):
     max_splits: int
 
     def schedule(self, batch: int, m: int, n: int, k_bytes: int, resident: int) -> Schedule:
-        """Splits the tiles of a last, thin wave. All their pieces must run at once."""
+        """Splits the tiles of a last, thin wave. All their splits must run at once."""
         tiles = batch * ceil_div(m, self.m) * ceil_div(n, self.n)
         last_wave = tiles % resident
         splits = min(self.max_splits, resident // max(last_wave, 1), k_bytes // _LEAST_SPLIT_BYTES)
@@ -151,5 +151,5 @@ def reading_time(problem: GemmProblem, facts: DeviceFacts) -> float:
 
 
 def overlapped(first: float, second: float) -> float:
-    """The slower of two things sets the pace, and the other still holds it up a little."""
+    """A smooth maximum of compute time and memory time."""
     return math.pow(first**4 + second**4, 0.25)

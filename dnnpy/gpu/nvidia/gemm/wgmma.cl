@@ -1,45 +1,42 @@
-// Hopper's gemm. One work-group stays on each multiprocessor and walks over tiles (tile_order.h).
+// Hopper's gemm. One work-group stays on each multiprocessor and walks over tiles (tile_scheduler.h).
 //
 //    warp 0        copies tiles of src and weights --+
 //    warps 1..3    prepare scales and zero points  --+--> a ring of STAGES stages, TILE_K deep
 //                                                    |    `full` and `empty` barriers guard each
-//    warps 4..     GROUPS warpgroups multiply     <--+    and then finish the tile (tile_output.h)
+//    warps 4..     GROUPS warpgroups multiply     <--+    and then finish the tile (tile_epilogue.h)
 //
 // Dense: each warpgroup takes 64 rows of the tile; both operands come from shared memory.
 // PACKED: each takes 64 or 128 columns, and dequantizes them into registers while its last wgmma runs.
-//
-// The copy engine reads operand A (src) and B (weights) as lines of bytes: X_LINE_BYTES apart, with
-// K along the line unless X_TRANSPOSED. It supplies zeros beyond K.
 
 #include "gpu/nvidia/hopper.h"
-#include "gpu/nvidia/gemm/tile_order.h"
+#include "gpu/nvidia/gemm/tile_scheduler.h"
 
 #define WARPS (4 * GROUPS)
 #define A_BYTES (TILE_M * TILE_K * ELEMENT_BYTES)
 #if PACKED
 #define WARP_N (TILE_N / WARPS)
 #include "gpu/nvidia/gemm/fragments_packed.h"
-#include "gpu/nvidia/gemm/shared_factors.h"
+#include "gpu/nvidia/gemm/wgmma_scales.h"
 #define B_BYTES (TILE_N / 32 * STRIP_BYTES)
 #else
 #define WARP_M 16
 #define WARP_N TILE_N
 #include "gpu/nvidia/gemm/fragments_dense.h"
 #define B_BYTES (TILE_N * 128)
-#define FACTOR_BYTES 0
+#define SCALE_BYTES 0
 #endif
-#include "gpu/nvidia/gemm/tile_output.h"
+#include "gpu/nvidia/gemm/tile_epilogue.h"
 
-#define STAGE_BYTES (A_BYTES + B_BYTES + (FACTOR_BYTES + 1023) / 1024 * 1024)
+#define STAGE_BYTES (A_BYTES + B_BYTES + (SCALE_BYTES + 1023) / 1024 * 1024)
 #define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
 
-// Three warpgroups share 504 registers. The first needs more to load several rounds of factors at once
-// (wgmma_fill.h), or those of a ragged N one by one.
-#define GATHERS_ROUNDS (FACTOR_BYTES > 2048 && SUM_COUNT <= 64 && !RAGGED_FACTORS)
+// Three warpgroups share 504 registers. The first needs more to load several rounds of scales at once
+// (wgmma_loader.h), or those of a ragged N one by one.
+#define GATHERS_ROUNDS (SCALE_BYTES > 2048 && SUM_COUNT <= 64 && !RAGGED_SCALES)
 #if GATHERS_ROUNDS
 #define FILLING_REGISTERS 120
 #define SUMMING_REGISTERS 192
-#elif RAGGED_FACTORS
+#elif RAGGED_SCALES
 #define FILLING_REGISTERS 56
 #define SUMMING_REGISTERS 224
 #else
@@ -47,43 +44,15 @@
 #define SUMMING_REGISTERS 232
 #endif
 
-// A place in the ring. Barriers follow the stages and the staging area.
-typedef struct {
-    uint start, stage, lap;
-} Ring;
-#define stage_address(ring) ((ring).start + (ring).stage * STAGE_BYTES)
-#define stage_factors(ring) ((local uchar*)(size_t)(stage_address(ring) + A_BYTES + B_BYTES))
-#define full_barrier(ring) ((ring).start + STAGES * STAGE_BYTES + WARPS * 4096 + (ring).stage * 16)
-#define empty_barrier(ring) (full_barrier(ring) + 8)
-
-INLINE void advance(Ring* ring) {
-    if (++ring->stage == STAGES) {
-        ring->stage = 0;
-        ring->lap ^= 1;
-    }
-}
-
-INLINE void signal(uint address) {
-    if (get_local_id(0) % 32 == 0) barrier_arrive(address);
-}
-
-#define FOR_EACH_WORK(index) \
-    NO_UNROLL for (int index = get_group_id(0); index < WORK_COUNT; index += get_num_groups(0))
-
-// The warps that fill the ring find their first work before they wait for the maps and barriers.
-INLINE void await_setup(void) {
-    sync_warp();
-    __asm__ volatile("bar.sync 1, %0;" :: "n"(32 * (WARPS + (FACTOR_BYTES ? 4 : 1))) : "memory");
-}
-
-#include "gpu/nvidia/gemm/wgmma_fill.h"
-#include "gpu/nvidia/gemm/wgmma_stages.h"
+#include "gpu/nvidia/gemm/wgmma_pipeline.h"
+#include "gpu/nvidia/gemm/wgmma_loader.h"
+#include "gpu/nvidia/gemm/wgmma_mainloop.h"
 
 // The first four of the warps that will multiply make a tensor map each, and one the barriers too.
 INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int warp) {
     if (warp == WARPS - 1 && get_local_id(0) % 32 < STAGES) {
         const Ring mine = {ring.start, get_local_id(0) % 32, 0};
-        barrier_init(full_barrier(mine), FACTOR_BYTES ? 2 : 1);
+        barrier_init(full_barrier(mine), SCALE_BYTES ? 2 : 1);
         barrier_init(empty_barrier(mine), WARPS);
         publish_barriers();
     }
@@ -93,18 +62,8 @@ INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int
 INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
     FOR_EACH_WORK(index) {
         const Work work = find_work(ARGS, index);
-        sum_t sums[SUM_COUNT] = {}, part[WGMMA_N / 2] = {};
-        pin(sums, SUM_COUNT);
-        uint previous = 0;
-        int step = work.first_step;
-        NO_UNROLL do {
-            multiply_stage(sums, part, ring, warp, previous);
-            previous = empty_barrier(ring);
-            advance(&ring);
-        } while (++step < work.end_step);
-        wgmma_wait(0);
-        pin(sums, SUM_COUNT);
-        signal(previous);
+        sum_t sums[SUM_COUNT] = {};
+        mainloop(sums, &ring, work, warp);
         finish_tile(ARGS, sums, staging, work, warp,
                     (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
     }
@@ -122,8 +81,8 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
         release_registers(FILLING_REGISTERS);
 #endif
         if (warp == 0) copy_operands(ARGS, ring, maps);
-#if PACKED && HAS_FACTORS
-        else prepare_factors(ARGS, ring, warp - 1);
+#if PACKED && HAS_SCALES
+        else prepare_scales(ARGS, ring, warp - 1);
 #endif
     } else {
         local uchar* staging = stages + STAGES * STAGE_BYTES + (warp - 4) * 4096;

@@ -13,9 +13,9 @@ from .tiled import TiledKernel, declare_tiles, stage_bytes
 from .tiles import Tile
 
 _STAGING_BYTES = 4 * 4096
-"""Through which a warpgroup's sums leave; see tile_output.h."""
+"""Through which a warpgroup's sums leave; see tile_epilogue.h."""
 _MIN_STAGES = 3
-"""See `prepare_factors` in wgmma_fill.h."""
+"""See `prepare_scales` in wgmma_loader.h."""
 _MAX_STAGES = 16
 
 
@@ -47,7 +47,7 @@ class Wgmma(TiledKernel):
         if promotes and width > 128:
             width //= 2  # The registers hold the tile's sums only one and a half times.
         is_ragged = operands.is_packed and problem.n % 8 != 0
-        source.define(PROMOTES=promotes, WGMMA_N=width, RAGGED_FACTORS=is_ragged)
+        source.define(PROMOTES=promotes, WGMMA_N=width, RAGGED_SCALES=is_ragged)
         source.code(_wgmma_macro(problem, operands, width))
 
         def grid(p: GemmProblem) -> Grid:
@@ -63,7 +63,7 @@ def _stages(problem: GemmProblem, operands: Operands, tile: Tile, groups: int) -
     stage = stage_bytes(problem, operands, tile)
     if operands.is_packed:
         units = tile.k_bytes // 2 // packed.UNIT
-        stage += 8 * tile.n * units // packed.units_per_piece(problem, units)
+        stage += 8 * tile.n * units // packed.units_per_group(problem, units)
     room = tiles.HOPPER_SHARED_BYTES - groups * _STAGING_BYTES
     return min(_MAX_STAGES, room // round_up(stage, 1024))
 

@@ -1,35 +1,35 @@
-// The loop of decode.cl in which a team shares its tokens, and all loads run a step ahead.
+// The main loop of decode.cl in which a slice shares its tokens, and all loads run a step ahead.
 //
 // Loaded directly, a lane's tokens lie in half lines of the cache, and 16 of them take longer than the
-// weights. Here a team copies whole lines to shared memory, once for all its strips.
+// weights. Here a slice copies whole lines to shared memory, once for all its strips.
 
 #define ROW_CELLS (STEP / 8)
 // Two rows that are read together lie in different banks.
 #define token_place(row, cell) ((row) * STEP * 2 + ((cell) ^ (row) % 2 * 4) * 16)
 #define COPY_BYTES (TOKENS * STEP * 2)
-#define TEAM_BYTES (2 * COPY_BYTES)
+#define SLICE_BYTES (2 * COPY_BYTES)
 
 // Rows beyond M keep what they held, which reaches only sums that are dropped.
-INLINE void copy_tokens(PARAMS, local uchar* copy, Share share, uint index) {
+INLINE void copy_tokens(PARAMS, local uchar* copy, Work work, uint index) {
     const int row = get_local_id(0) % COLUMNS / ROW_CELLS, cell = get_local_id(0) % ROW_CELLS;
     const int k = index * STEP + 8 * cell;
     const bool exists = K % STEP == 0 || k < K;
-    global const src_t* from = src_ptr + src_offset(share.b, share.m + row, exists ? k : 0);
+    global const src_t* from = src_ptr + src_offset(work.b, work.m + row, exists ? k : 0);
     const uint to = shared_address(copy) + token_place(row, cell);
     UNROLL for (int i = 0; i < TOKENS; i += COLUMNS / ROW_CELLS)
-        if (row + i < min(TOKENS, M - share.m))
+        if (row + i < min(TOKENS, M - work.m))
             copy_async(to + i * STEP * 2, from + src_offset(0, i, 0), exists ? 16 : 0);
     commit_copies();
 }
 
-INLINE void read_tokens(uint4 tokens[UNITS][OCTETS], local const uchar* copy) {
+INLINE void read_tokens(uint4 tokens[UNITS][FRAGMENTS], local const uchar* copy) {
     const int g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
     UNROLL for (int u = 0; u < UNITS; u++)
-        UNROLL for (int o = 0; o < OCTETS; o++)
+        UNROLL for (int o = 0; o < FRAGMENTS; o++)
             tokens[u][o] = *(local const uint4*)(copy + token_place(8 * o + g, 4 * u + t));
 }
 
-INLINE void sync_team(void) {
+INLINE void sync_slice(void) {
     if (STRIPS == 1) sync_warp();
     else __asm__ volatile("bar.sync %0, %1;" :: "r"((uint)(1 + get_local_id(0) / COLUMNS)), "n"(COLUMNS) : "memory");
 }
@@ -46,33 +46,33 @@ INLINE Step take_step(const Step* arrived, uint one) {
     Step step;
     UNROLL for (int u = 0; u < UNITS; u++)
         UNROLL for (int i = 0; i < BLOCKS; i++) step.cells[u][i] = take_words(arrived->cells[u][i]);
-    UNROLL for (int p = 0; p < PIECES; p++) {
+    UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
         step.scales[p] = take_words(arrived->scales[p]);
         step.zeros[p] = take_words(arrived->zeros[p]);
     }
     return step;
 }
 
-INLINE void multiply_share(PARAMS, float sums[OCTETS][8], Share share, local uchar* copies) {
-    if (STEPS / SPLITS < TEAMS && share.first >= share.end) return;
+INLINE void mainloop(PARAMS, float sums[FRAGMENTS][8], Work work, local uchar* copies) {
+    if (STEPS / SPLITS < SLICES && work.first >= work.end) return;
     Step next;
-    copy_tokens(ARGS, copies, share, share.first);
-    load_step(ARGS, &next, share, share.first);
-    uint index = share.first, copy = 0;
+    copy_tokens(ARGS, copies, work, work.first);
+    load_step(ARGS, &next, work, work.first);
+    uint index = work.first, copy = 0;
     NO_UNROLL do {
         wait_copies(0);
-        sync_team();
+        sync_slice();
         const Step step = take_step(&next, min(M, 1));
-        index += TEAMS;
-        if (index < share.end) {
-            copy_tokens(ARGS, copies + (copy ^ COPY_BYTES), share, index);
-            load_step(ARGS, &next, share, index);
+        index += SLICES;
+        if (index < work.end) {
+            copy_tokens(ARGS, copies + (copy ^ COPY_BYTES), work, index);
+            load_step(ARGS, &next, work, index);
         }
-        uint4 tokens[UNITS][OCTETS];
+        uint4 tokens[UNITS][FRAGMENTS];
         read_tokens(tokens, copies + copy);
         multiply_step(&step, tokens, sums);
         copy ^= COPY_BYTES;
-    } while (index < share.end);
+    } while (index < work.end);
     // The sums will overwrite the copies.
-    sync_team();
+    sync_slice();
 }

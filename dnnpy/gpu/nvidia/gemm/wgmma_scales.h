@@ -1,9 +1,9 @@
-// The factors and terms (fragments_packed.h) of one stage, in shared memory: for each of its PIECES,
-// TILE_N factors and then TILE_N terms.
+// The scales and offsets (fragments_packed.h) of one stage, in shared memory: for each of its SCALE_GROUPS,
+// TILE_N scales and then TILE_N offsets.
 
-#define PIECES (UNITS / PIECE)
-#define HAS_FACTORS (SCALES_INSIDE || HAS_weights_zero_points)
-#define FACTOR_BYTES (HAS_FACTORS * PIECES * TILE_N * 8)
+#define SCALE_GROUPS (UNITS / GROUP_UNITS)
+#define HAS_SCALES (SCALES_INSIDE || HAS_weights_zero_points)
+#define SCALE_BYTES (HAS_SCALES * SCALE_GROUPS * TILE_N * 8)
 
 #define ELEMENTS_OF(t, b, k, n)                                                          \
     (float8)(t##_load(b, k, min(n + 0, N - 1)), t##_load(b, k, min(n + 1, N - 1)),       \
@@ -12,8 +12,8 @@
              t##_load(b, k, min(n + 6, N - 1)), t##_load(b, k, min(n + 7, N - 1)))
 #define EIGHT_OF(t, b, k, n) (N % 8 ? ELEMENTS_OF(t, b, k, n) : t##_load8(b, k, min(n, N - 8)))
 
-// The factor and the term, in turn, of columns n .. n+7 at row k.
-INLINE uint16 find_factors(PARAMS, int b, int k, int n) {
+// The scale and the offset, in turn, of columns n .. n+7 at row k.
+INLINE uint16 find_scales(PARAMS, int b, int k, int n) {
     k = min(k, K - 1);
     const float8 scale = SCALES_INSIDE ? EIGHT_OF(weights_scales, b, k, n) : (float8)1;
     const float8 zero = EIGHT_OF(weights_zero_points, b, k, n);
@@ -21,8 +21,8 @@ INLINE uint16 find_factors(PARAMS, int b, int k, int n) {
     return (uint16)(WORDS(0), WORDS(1), WORDS(2), WORDS(3), WORDS(4), WORDS(5), WORDS(6), WORDS(7));
 }
 
-INLINE void store_factors(local uchar* factors, int piece, int column, uint16 words) {
-    local uint4* to = (local uint4*)factors + (piece * 2 * TILE_N + column) / 4;
+INLINE void store_scales(local uchar* scales, int group, int column, uint16 words) {
+    local uint4* to = (local uint4*)scales + (group * 2 * TILE_N + column) / 4;
     to[0] = words.even.lo;
     to[1] = words.even.hi;
     to[TILE_N / 4] = words.odd.lo;
@@ -30,15 +30,15 @@ INLINE void store_factors(local uchar* factors, int piece, int column, uint16 wo
 }
 
 // As `dequantize` takes them.
-INLINE uint8 load_factors(local const uchar* factors, int piece, int warp) {
-    if (!HAS_FACTORS)
+INLINE uint8 load_scales(local const uchar* scales, int group, int warp) {
+    if (!HAS_SCALES)
         return (uint8)((uint4)0, zero_bias(0, 0), zero_bias(0, 1), zero_bias(0, 2), zero_bias(0, 3));
-    const int at = piece * TILE_N / ROWS + warp * 8 + get_local_id(0) % 32 / 4;
+    const int at = group * TILE_N / ROWS + warp * 8 + get_local_id(0) % 32 / 4;
 #if ROWS == 2
-    local const uint4* from = (local const uint4*)factors + at;
+    local const uint4* from = (local const uint4*)scales + at;
     return (uint8)(from[0], from[TILE_N / 4]);
 #else
-    local const uint2* from = (local const uint2*)factors + at;
+    local const uint2* from = (local const uint2*)scales + at;
     return (uint8)(from[0], (uint2)0, from[TILE_N / 2], (uint2)0);
 #endif
 }

@@ -1,14 +1,14 @@
-// Which tile of dst, and which part of K, a piece of work is.
+// Which tile of dst, and which part of K, a work item is.
 //
 // Tiles are TILE_M x TILE_N, numbered down bands of BAND tile rows, so that those in progress share
-// operands in L2. The first WHOLE_TILES are one piece of work each. The rest would leave much of the
-// device idle, so each of them is SPLITS pieces, over parts of K.
+// operands in L2. The first WHOLE_TILES are one work item each. The rest would leave much of the
+// device idle, so each of them is SPLITS splits, over parts of K.
 
 #define TILES_M CEIL_DIV(M, TILE_M)
 #define TILES_N CEIL_DIV(N, TILE_N)
 #define WORK_COUNT (WHOLE_TILES + (BATCH * TILES_M * TILES_N - WHOLE_TILES) * SPLITS)
 #define K_STEPS CEIL_DIV(K, TILE_K)
-// A tile's last chunk (tile_output.h) may reach below it.
+// A tile's last chunk (tile_epilogue.h) may reach below it.
 #define bottom_of(work) min(M, (work).m + TILE_M)
 #define BAND (2048 / TILE_M)
 
@@ -39,3 +39,7 @@ INLINE Work find_work(PARAMS, int index) {
     work.n = in_band / height * TILE_N;
     return work;
 }
+
+// For a persistent kernel.
+#define FOR_EACH_WORK(index) \
+    NO_UNROLL for (int index = get_group_id(0); index < WORK_COUNT; index += get_num_groups(0))

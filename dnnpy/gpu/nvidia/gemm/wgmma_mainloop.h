@@ -1,7 +1,7 @@
-// How a warpgroup of wgmma.cl multiplies a stage: `multiply_stage`, for packed or dense weights.
+// The main loop of wgmma.cl, for packed or dense weights.
 //
-// It may return while its last wgmmas still run. `previous` is the empty barrier of the stage before,
-// or 0, and is signalled once that stage has been read.
+// `multiply_stage` may return while its last wgmmas still run. `previous` is the empty barrier of the
+// stage before, or 0, and is signalled once that stage has been read.
 
 #if PACKED
 // How many units are multiplied in one group of wgmmas. A stage needs two groups at least, since the
@@ -10,15 +10,15 @@
 
 INLINE void multiply_stage(sum_t* sums, sum_t* unused, Ring ring, int warp, uint previous) {
     const uint tokens = matrix_descriptor(stage_address(ring));
-    barrier_wait(full_barrier(ring), ring.lap);
-    uint8 words[UNITS], factors;
+    barrier_wait(full_barrier(ring), ring.phase);
+    uint8 words[UNITS], scales;
     UNROLL for (int u = 0; u < UNITS; u++) words[u] = load_unit(stage_address(ring) + A_BYTES, warp, u);
     UNROLL for (int first = 0; first < UNITS; first += BURST) {
         uint4 weights[BURST * 2 * ROWS];
         UNROLL for (int i = 0; i < BURST * 2 * ROWS; i++) {
             const int u = first + i / (2 * ROWS);
-            if (i % (2 * ROWS) == 0 && u % PIECE == 0) factors = load_factors(stage_factors(ring), u / PIECE, warp);
-            weights[i] = dequantize(words[u], factors, i % ROWS, i / ROWS % 2);
+            if (i % (2 * ROWS) == 0 && u % GROUP_UNITS == 0) scales = load_scales(stage_scales(ring), u / GROUP_UNITS, warp);
+            weights[i] = dequantize(words[u], scales, i % ROWS, i / ROWS % 2);
             // Finished before the fence, or the compiler serializes the wgmmas.
             __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
         }
@@ -49,7 +49,7 @@ INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint p
     const uint b = matrix_descriptor(stage_address(ring) + A_BYTES);
 #if PROMOTES
     if (previous) signal(previous);
-    barrier_wait(full_barrier(ring), ring.lap);
+    barrier_wait(full_barrier(ring), ring.phase);
     UNROLL for (int n = 0; n < TILE_N; n += WGMMA_N) {
         start_products(part, a, b, n, false);
         wgmma_wait(0);
@@ -58,10 +58,25 @@ INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint p
         pin(sums + n / 2, WGMMA_N / 2);
     }
 #else
-    barrier_wait(full_barrier(ring), ring.lap);
+    barrier_wait(full_barrier(ring), ring.phase);
     start_products(sums, a, b, 0, true);
     wgmma_wait(1);
     if (previous) signal(previous);
 #endif
 }
 #endif
+
+INLINE void mainloop(sum_t* sums, Ring* ring, Work work, int warp) {
+    sum_t part[WGMMA_N / 2] = {};
+    pin(sums, SUM_COUNT);
+    uint previous = 0;
+    int step = work.first_step;
+    NO_UNROLL do {
+        multiply_stage(sums, part, *ring, warp, previous);
+        previous = empty_barrier(*ring);
+        advance(ring);
+    } while (++step < work.end_step);
+    wgmma_wait(0);
+    pin(sums, SUM_COUNT);
+    signal(previous);
+}

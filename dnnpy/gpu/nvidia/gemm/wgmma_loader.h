@@ -1,4 +1,7 @@
-// How the first warpgroup of wgmma.cl fills the ring, and the tensor maps by which it copies.
+// The loader of wgmma.cl: how its first warpgroup fills the ring, and the tensor maps by which it copies.
+//
+// The copy engine reads operand A (src) and B (weights) as lines of bytes: X_LINE_BYTES apart, with
+// K along the line unless X_TRANSPOSED. It supplies zeros beyond K.
 
 // The copy engine takes several times longer to make up a line of zeros than to copy one. So a tile at
 // the edge of M or N copies only what exists, by a map with a smaller box, or by fewer boxes where
@@ -42,31 +45,39 @@ INLINE global const uchar* use_map(global const uchar* maps, int which, uint* ac
     return maps + 128 * which;
 }
 
+INLINE void copy_src(uint to, global const uchar* map, int matrix, int first, int rows, int step, uint full) {
+    const int k = step * TILE_K;
+#if A_TRANSPOSED
+    UNROLL for (int m = 0; m < TILE_M; m += 64)
+        if (m < rows) copy_box(to + m * 128, map, (int4)((first + m) * 2, k, 0, matrix), full);
+#else
+    UNROLL for (int byte = 0; byte < TILE_K * ELEMENT_BYTES; byte += 128)
+        copy_box(to + byte * TILE_M, map, (int4)(k * ELEMENT_BYTES + byte, first, 0, matrix), full);
+#endif
+}
+
+INLINE void copy_weights(uint to, global const uchar* map, int matrix, int first, int columns, int step, uint full) {
+#if PACKED
+    copy_box(to, map, (int4)(0, step * (STRIP_BYTES / 128), first / 32, matrix), full);
+#elif B_TRANSPOSED
+    UNROLL for (int n = 0; n < TILE_N; n += 64)
+        if (n < columns) copy_box(to + n * 128, map, (int4)((first + n) * 2, step * TILE_K, 0, matrix), full);
+#else
+    copy_box(to, map, (int4)(step * 128, first, 0, matrix), full);
+#endif
+}
+
 INLINE void copy_stages(PARAMS, Ring* ring, global const uchar* maps, uint* acquired, Work work) {
     const int a_matrix = A_MATRIX_BYTES(work.b) / 16, b_matrix = B_MATRIX_BYTES(work.b) / 16;
     const int rows = copied_rows(work.m), columns = copied_columns(work.n);
     global const uchar* from_a = use_map(maps, a_map(rows), acquired);
     global const uchar* from_b = use_map(maps, b_map(columns), acquired);
     NO_UNROLL for (int step = work.first_step; step < work.end_step; step++, advance(ring)) {
-        const uint a = stage_address(*ring), b = a + A_BYTES, full = full_barrier(*ring);
-        const int k = step * TILE_K;
-        barrier_wait(empty_barrier(*ring), ring->lap ^ 1);
+        const uint stage = stage_address(*ring), full = full_barrier(*ring);
+        barrier_wait(empty_barrier(*ring), ring->phase ^ 1);
         barrier_arrive_expecting(full, A_BYTES / TILE_M * rows + B_BYTES / TILE_N * columns);
-#if PACKED
-        copy_box(b, from_b, (int4)(0, step * (STRIP_BYTES / 128), work.n / 32, b_matrix), full);
-#elif B_TRANSPOSED
-        UNROLL for (int n = 0; n < TILE_N; n += 64)
-            if (n < columns) copy_box(b + n * 128, from_b, (int4)((work.n + n) * 2, k, 0, b_matrix), full);
-#else
-        copy_box(b, from_b, (int4)(step * 128, work.n, 0, b_matrix), full);
-#endif
-#if A_TRANSPOSED
-        UNROLL for (int m = 0; m < TILE_M; m += 64)
-            if (m < rows) copy_box(a + m * 128, from_a, (int4)((work.m + m) * 2, k, 0, a_matrix), full);
-#else
-        UNROLL for (int byte = 0; byte < TILE_K * ELEMENT_BYTES; byte += 128)
-            copy_box(a + byte * TILE_M, from_a, (int4)(k * ELEMENT_BYTES + byte, work.m, 0, a_matrix), full);
-#endif
+        copy_weights(stage + A_BYTES, from_b, b_matrix, work.n, columns, step, full);
+        copy_src(stage, from_a, a_matrix, work.m, rows, step, full);
     }
 }
 
@@ -81,17 +92,17 @@ INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
 
 #if PACKED
 #if STAGES < 3
-#error "a warp of prepare_factors could run two laps ahead, which a barrier's parity cannot show"
+#error "a warp of prepare_scales could run two phases ahead, which a barrier's parity cannot show"
 #endif
 
-// In a round, each lane prepares 8 columns of a piece.
-#define ROUNDS CEIL_DIV(PIECES * TILE_N, 256)
+// In a round, each lane prepares 8 columns of a group.
+#define ROUNDS CEIL_DIV(SCALE_GROUPS * TILE_N, 256)
 #define ROUNDS_AT_ONCE (!GATHERS_ROUNDS ? 1 : ROUNDS < 4 ? ROUNDS : 4)
-#define round_piece(round) ((32 * (round) + lane) / (TILE_N / 8))
+#define round_group(round) ((32 * (round) + lane) / (TILE_N / 8))
 #define round_column(round) ((32 * (round) + lane) % (TILE_N / 8) * 8)
 
 // Three warps take turns, so that three stages' loads are in flight.
-INLINE void prepare_factors(PARAMS, Ring ring, int turn) {
+INLINE void prepare_scales(PARAMS, Ring ring, int turn) {
     const int lane = get_local_id(0) % 32;
     FOR_EACH_WORK(index) {
         const Work work = find_work(ARGS, index);
@@ -99,16 +110,16 @@ INLINE void prepare_factors(PARAMS, Ring ring, int turn) {
         NO_UNROLL for (int step = work.first_step; step < work.end_step; step++, advance(&ring)) {
             turn = turn == 2 ? 0 : turn + 1;
             if (turn) continue;
-            local uchar* factors = stage_factors(ring);
+            local uchar* scales = stage_scales(ring);
             NO_UNROLL for (int first = 0; first < ROUNDS; first += ROUNDS_AT_ONCE) {
                 uint16 words[ROUNDS_AT_ONCE];
                 UNROLL for (int i = 0; i < ROUNDS_AT_ONCE; i++)
-                    words[i] = find_factors(ARGS, work.b, step * TILE_K + round_piece(first + i) * PIECE * 32,
+                    words[i] = find_scales(ARGS, work.b, step * TILE_K + round_group(first + i) * GROUP_UNITS * 32,
                                             work.n + round_column(first + i));
-                barrier_wait(empty_barrier(ring), ring.lap ^ 1);
+                barrier_wait(empty_barrier(ring), ring.phase ^ 1);
                 UNROLL for (int i = 0; i < ROUNDS_AT_ONCE; i++)
-                    if (round_piece(first + i) < PIECES)
-                        store_factors(factors, round_piece(first + i), round_column(first + i), words[i]);
+                    if (round_group(first + i) < SCALE_GROUPS)
+                        store_scales(scales, round_group(first + i), round_column(first + i), words[i]);
             }
             sync_warp();
             signal(full_barrier(ring));
