@@ -10,7 +10,6 @@ from ...._codegen.problem import GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
-from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, round_up
 from ...._core.memory_desc import MemoryDesc
 from . import packed, tiles
@@ -75,8 +74,7 @@ def declare_tiles(
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
     sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
-    source.scratch("partial", DType.f32, lambda p: schedule(p).split_count * sums)
-    source.split_k_workspace(lambda p: schedule(p).split_tiles * 8)
+    source.split_k_workspace(lambda p: schedule(p).split_count * sums)
     source.late_code(fetching_epilogue_source(problem))
     return lambda p: schedule(p).whole_tiles + schedule(p).split_count
 
