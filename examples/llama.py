@@ -13,7 +13,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pyopencl as cl
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, MemoryDesc
@@ -36,7 +35,7 @@ from llama_files import (
 from model_download import MODEL
 
 MOST_ROWS = 128  # A longer prompt is fed in pieces.
-WINDOW_STEP = 64  # Attention reads the cache up to a multiple of this, and masks the excess.
+WINDOW_STEP = 64  # A prompt reads the cache up to a multiple of this, and masks the excess.
 
 
 class Llama:
@@ -48,7 +47,7 @@ class Llama:
         self.checkpoint, self.weight_type = checkpoint, weights
         self.config = c = read_config(checkpoint.config, context)
         self.context, self.capacity = context, round_up(context, WINDOW_STEP)
-        on_gpu = engine.device.type & cl.device_type.GPU
+        on_gpu = engine.kind == "gpu"
         self.dtype = dnn.DType("f16" if on_gpu and weights != "f32" else "f32")
         check_tensors(checkpoint, c)
         self.embeddings = read_embeddings(checkpoint, c)
@@ -77,9 +76,11 @@ class Llama:
         head = head_name(checkpoint, c)
         self.head = self.linear([head], self.descs(1, 1).normed, self.logits.desc)
 
-        # One step over the whole cache grows the stream's scratchpad to its final size.
-        self.length, self.bound_shape = 0, None
-        self.step([0], self.capacity)
+        # The step of one token reads its position on the device, so one recording serves them all.
+        self.token_tensors, calls = self.bind(1, self.capacity)
+        with stream.record() as self.token_step:
+            for call in calls:
+                call(stream)
         self.length = 0
 
     def descs(self, rows, window):
@@ -155,7 +156,7 @@ class Llama:
         return bind_both
 
     def bind(self, rows, window):
-        """The calls of one step. They serve until `rows` or `window` changes."""
+        """The tensors and the calls of one step, over the first `window` places of the cache."""
         d, size = self.descs(rows, window), self.dtype.numpy.itemsize
         views = {name: whole.view(getattr(d, name)) for name, whole in vars(self.buffers).items()}
         t = SimpleNamespace(**views)
@@ -188,13 +189,15 @@ class Llama:
         calls += self.head(src=last_normed, dst=self.logits)
         return t, calls
 
-    def step(self, tokens, window):
-        if self.bound_shape != (len(tokens), window):
-            self.tensors, self.calls = self.bind(len(tokens), window)
-            self.bound_shape = (len(tokens), window)
-        self.tensors.x.write(self.stream, self.embeddings[tokens])
-        self.tensors.positions.write(self.stream, self.length + np.arange(len(tokens)))
-        for call in self.calls:
+    def step(self, tokens):
+        tensors, calls = self.token_tensors, [self.token_step]
+        if len(tokens) > 1:
+            tensors, calls = self.bind(
+                len(tokens), round_up(self.length + len(tokens), WINDOW_STEP)
+            )
+        tensors.x.write(self.stream, self.embeddings[tokens], blocking=False)
+        tensors.positions.write(self.stream, self.length + np.arange(len(tokens)), blocking=False)
+        for call in calls:
             call(self.stream)
         self.length += len(tokens)
 
@@ -207,8 +210,7 @@ class Llama:
         if strays := [token for token in tokens if not 0 <= token < len(self.embeddings)]:
             raise ValueError(f"token {strays[0]} is not among the model's {len(self.embeddings)}")
         for start in range(0, len(tokens), MOST_ROWS):
-            piece = tokens[start : start + MOST_ROWS]
-            self.step(piece, round_up(self.length + len(piece), WINDOW_STEP))
+            self.step(tokens[start : start + MOST_ROWS])
         return self.logits.numpy()[0]
 
     def generate(self, tokens, count):
