@@ -11,19 +11,35 @@ from . import packed, tiles
 
 _WIDEST = 8
 
-# Microseconds, fitted to times on an H100.
-_SHARED_STRIP = (0.43, 0.52, 0.66, 0.82)
-_DIRECT_STRIP = (0.40, 0.56)
-"""To multiply a strip over 1024 of K, by one fragment of 8 tokens, two and so on."""
-_DIRECT_TOKEN = 0.012
-"""What each token that is loaded directly adds to that."""
-_SHARED_START = (0.25, 0, 0, 0)
-_DIRECT_START = (0, 0.3)
-_RESULT = 0.1
-"""For each result that a thread finishes."""
-_JOIN = 0.3
-_JOINED_SUM = 0.025
-"""For each sum that a thread collects from another part of K."""
+
+class Costs(NamedTuple):
+    """In microseconds. A tuple has an entry for one fragment of 8 tokens, for two and so on."""
+
+    shared_strip: tuple[float, ...]
+    direct_strip: tuple[float, ...]
+    """To multiply a strip over 1024 of K."""
+    direct_token: float
+    """What each token that is loaded directly adds to that."""
+    shared_start: tuple[float, ...]
+    direct_start: tuple[float, ...]
+    result: float
+    """For each result that a thread finishes."""
+    join: float
+    joined_sum: float
+    """For each sum that a thread takes from another split of K."""
+
+
+# For an H100. `python benchmarks/fit_costs.py decode` fits them again.
+COSTS = Costs(
+    shared_strip=(0.43, 0.52, 0.66, 0.82),
+    direct_strip=(0.40, 0.56),
+    direct_token=0.012,
+    shared_start=(0.25, 0, 0, 0),
+    direct_start=(0, 0.3),
+    result=0.1,
+    join=0.3,
+    joined_sum=0.025,
+)
 
 
 class DecodeTile(NamedTuple):
@@ -52,7 +68,7 @@ def ranked(problem: GemmProblem, facts: DeviceFacts) -> Mapping[DecodeTile, floa
     for splits in (1, 2, 3, 4, 8):
         for tile in (*_direct(problem, facts, splits), *_shared(problem, facts, splits)):
             if splits == 1 or _can_split(problem, facts, tile):
-                times[tile] = _time(problem, facts, tile)
+                times[tile] = estimate(problem, facts, tile, COSTS)
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
@@ -145,17 +161,23 @@ def _can_split(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bo
     return is_long and _is_one_wave(problem, facts, tile)
 
 
-def _time(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> float:
+def estimate(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile, costs: Costs) -> float:
     tokens, load = min(problem.rows, 8 * tile.fragments), _load(problem, facts, tile)
     column = tile.fragments - 1
     if tile.shares_tokens:
-        # The warps keep in step, so the busiest of the four schedulers sets the pace.
+        # The warps keep in step, so the time is that of the busiest of the four schedulers.
         warps = tile.strips * tile.slices * tile.resident
-        start, per_strip = _SHARED_START[column], _SHARED_STRIP[column] * round_up(warps, 4) / warps
+        start, per_strip = (
+            costs.shared_start[column],
+            costs.shared_strip[column] * round_up(warps, 4) / warps,
+        )
     else:
-        start, per_strip = _DIRECT_START[column], _DIRECT_STRIP[column] + _DIRECT_TOKEN * tokens
+        start, per_strip = (
+            costs.direct_start[column],
+            costs.direct_strip[column] + costs.direct_token * tokens,
+        )
     multiplying = load * tile.strips * per_strip * problem.k / 1024 / tile.splits
     results = ceil_div(tokens, tile.slices)
-    joining = _JOIN + _JOINED_SUM * results * (tile.splits - 1) if tile.splits > 1 else 0
+    joining = costs.join + costs.joined_sum * results * (tile.splits - 1) if tile.splits > 1 else 0
     looping = tiles.overlapped(multiplying, tiles.reading_time(problem, facts))
-    return start + looping + _RESULT * results + joining
+    return start + looping + costs.result * results + joining

@@ -78,7 +78,7 @@ def _shapes(
     )
 
 
-# Fitted to times on an H100.
+# For an H100. `python benchmarks/fit_costs.py wgmma_packed` fits the first table again, and so on.
 WGMMA_PACKED = _shapes(
     {
         (64, 256): {80: 1.28, 96: 1.37, 112: 1.48, 128: 1.6, 144: 1.74, 160: 1.88,
