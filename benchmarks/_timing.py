@@ -14,7 +14,10 @@ import time
 import numpy as np
 import pyopencl as cl
 
-from dnnpy._runtime.opencl.launch import launch_arguments, launch_failure
+from dnnpy._runtime.engine import backend_of
+from dnnpy._runtime.opencl.program import launch_arguments
+from dnnpy._runtime.opencl.queue import launch_failure
+from dnnpy._runtime.stream import queue_of
 
 COLD_BYTES = 400 * 2**20
 _KERNELS = """
@@ -119,12 +122,13 @@ def _random_buffers(stream, nbytes, count):
     return buffers
 
 
-def eventless(kernel, global_size, local_size):
+def eventless(stream, kernel, global_size, local_size):
     """A call that launches a pyopencl kernel as a bound primitive would: with no event."""
     arguments = launch_arguments(kernel, global_size, local_size)
+    launch = queue_of(stream, backend_of(stream.engine)).launch_eventless
 
     def call(stream, kept_alive=kernel):
-        if status := stream._launch(*arguments):
+        if status := launch(*arguments):
             raise launch_failure(status)
 
     return call
@@ -139,6 +143,6 @@ def time_plain_read(stream, nbytes):
     def reader(buffer):
         kernel = cl.Kernel(program, "read_all")
         kernel.set_args(buffer, word, np.uint32(nbytes // 16))
-        return eventless(kernel, size, (256,))
+        return eventless(stream, kernel, size, (256,))
 
     return time_opencl(stream, [reader(buffer) for buffer in buffers])

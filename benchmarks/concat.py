@@ -148,7 +148,7 @@ def main():
     parser.add_argument("--more", action="store_true", help="odd sizes, relu, many sources instead")
     parser.add_argument("--compile-only", action="store_true", help="only fill the program cache")
     options = parser.parse_args()
-    engine, batch = dnn.Engine(), options.batch
+    engine, batch = dnn.Engine(runtime="opencl"), options.batch
     stream = dnn.Stream(engine)
     cases = MORE_CASES if options.more else CASES
     rows = [(case, t, case.describe(engine, t, batch)) for t in DTYPES for case in cases]

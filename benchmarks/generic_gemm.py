@@ -127,7 +127,7 @@ def dot(stream):
 
 if __name__ == "__main__":
     sections = {section.__name__: section for section in (tiles, gemv, attention, dot)}
-    gpu = dnn.Stream(dnn.Engine("gpu"))
+    gpu = dnn.Stream(dnn.Engine("gpu", runtime="opencl"))
     print(gpu.engine.device.name)
     for name in sys.argv[1:] or sections:
         sections[name](gpu)

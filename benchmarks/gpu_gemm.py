@@ -64,7 +64,7 @@ def _layer(text):
 
 @functools.cache
 def _engine():
-    return dnn.Engine("gpu")
+    return dnn.Engine("gpu", runtime="opencl")
 
 
 def _compile(describe):

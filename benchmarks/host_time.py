@@ -1,6 +1,7 @@
-"""The host time of a call, beside a bare pyopencl enqueue of the same kernel.
+"""The host time of a call, beside the runtime's bare launch of the same kernel.
 
 python benchmarks/host_time.py
+DNNPY_RUNTIME=cuda python benchmarks/host_time.py
 """
 
 import itertools
@@ -39,16 +40,35 @@ def int4_layer(engine, rows):
 
 def microseconds(stream, call):
     """A CPU device would run the kernels on the cores being timed, so its queue is held up."""
-    gate = cl.UserEvent(stream.engine.context)
-    if stream.engine.device.type & cl.device_type.CPU:
+    gate = None
+    if stream.engine.kind == "cpu":
+        gate = cl.UserEvent(stream.engine.context)
         cl.enqueue_barrier(stream.queue, wait_for=[gate])
     start = time.perf_counter()
     for _ in itertools.repeat(None, CALLS):
         call()
     seconds = time.perf_counter() - start
-    gate.set_status(cl.command_execution_status.COMPLETE)
+    if gate:
+        gate.set_status(cl.command_execution_status.COMPLETE)
     stream.wait()
     return seconds / CALLS * 1e6
+
+
+def bare_launches(stream, kernels):
+    """Through pyopencl or cuda-bindings, with the arguments that `execute` last set."""
+    if stream.engine.runtime == "cuda":
+        from cuda.bindings.driver import cuLaunchKernelEx as launch
+
+        arguments = [kernel.arguments for kernel in kernels]
+    else:
+        launch = cl.enqueue_nd_range_kernel
+        arguments = [(stream.queue, k.kernels.shared, k.global_size, k.local_size) for k in kernels]
+
+    def bare():
+        for each in arguments:
+            launch(*each)
+
+    return bare
 
 
 def measure(stream, describe, rows):
@@ -64,12 +84,10 @@ def measure(stream, describe, rows):
     primitive = pd.create()
     bound = primitive.bind(**args)
     bound(stream).wait()
-    launches, queue = bound._on_stream[stream].ready, stream.queue
-
-    def bare():
-        for kernel, global_size, local_size in launches:
-            cl.enqueue_nd_range_kernel(queue, kernel, global_size, local_size)
-
+    call, slots, _, _ = bound._calls[0]
+    launches = call.launches(slots, stream._queue.workspace(0, 0))
+    primitive.execute(stream, **args)
+    bare = bare_launches(stream, [kernel for kernel, _, _ in launches])
     calls = [
         bare,
         lambda: bound(stream),
@@ -83,7 +101,11 @@ def measure(stream, describe, rows):
 
 def main():
     stream = dnn.Stream(dnn.Engine())
-    print(f"{stream.engine}: µs per call; signed figures are over the bare enqueue\n")
+    if stream.engine.runtime == "cuda":  # As it is in any thread where a framework has run.
+        from cuda.bindings import driver
+
+        driver.cuCtxSetCurrent(driver.cuStreamGetCtx(stream.cuda_stream)[1])
+    print(f"{stream.engine}: µs per call\n")
     print("| layer | launches | bare | bound | execute | bind, first call | descriptor, create |")
     print("|---|---|---|---|---|---|---|")
     for name, describe, rows in (
@@ -93,7 +115,7 @@ def main():
     ):
         launches, bare, bound, execute, bind, create = measure(stream, describe, rows)
         print(
-            f"| {name} | {launches} | {bare:.1f} | {bound - bare:+.1f} | {execute - bare:+.1f} "
+            f"| {name} | {launches} | {bare:.1f} | {bound:.1f} | {execute:.1f} "
             f"| {bind:.0f} | {create:.0f} |",
             flush=True,
         )

@@ -55,7 +55,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["f32", "f16", "bf16"])
     parser.add_argument("--tokens", type=int, default=16384)
     options = parser.parse_args()
-    stream = dnn.Stream(dnn.Engine())
+    stream = dnn.Stream(dnn.Engine(runtime="opencl"))
     print(stream.engine.device.name)
     for dtype in options.dtypes:
         whole = MemoryDesc((options.tokens, WIDTH), dtype)
