@@ -101,8 +101,9 @@ def borrow(tensor: Any, stream: int | None) -> Borrowed:
     strides = found.strides[: found.ndim] if found.strides and 0 not in dims else None
     if strides:
         strides = [abs(step) if dim == 1 else step for dim, step in zip(dims, strides, strict=True)]
-        if min(strides) < 0:
-            raise NotShareable(f"tensor has strides {tuple(strides)}: none may be negative")
+        # CuPy divides a negative step as if it were unsigned.
+        if min(strides) < 0 or max(strides) >= 2**60:
+            raise NotShareable("tensor runs backwards along an axis: no stride may be negative")
     desc = MemoryDesc(dims, dtype, strides=strides)
     return Borrowed(desc, found.data + found.byte_offset, bool(flags & _READ_ONLY), capsule)
 

@@ -163,11 +163,6 @@ class Queue(abc.ABC):
             self.refuse_while_recording("wait_for")
         return events
 
-    def note_write(self, storage: Storage, write: Event | Pending) -> None:
-        if self.id not in storage.writes:
-            self.backend.unfinished_writes(storage)
-        storage.writes[self.id] = write
-
     def refuse_while_recording(self, action: str) -> None:
         if self.noted is not None:
             raise InvalidArguments(

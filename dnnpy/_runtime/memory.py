@@ -195,7 +195,9 @@ class Memory:
             raw = raw.copy()
         with LAUNCH_LOCK:
             done = queue.write(place.buffer, raw, transfer.parts, False)
-            queue.note_write(place.storage, Pending(queue))
+            if queue.id not in place.storage.writes:
+                backend.unfinished_writes(place.storage)
+            place.storage.writes[queue.id] = Pending(queue)
         return done
 
     @property

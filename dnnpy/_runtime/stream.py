@@ -132,7 +132,9 @@ def run(
             done = queue.run(call.launches(slots, workspace), workspace, events)
         done = done or Pending(queue)
         for storage in written:
-            queue.note_write(storage, done)
+            if queue.id not in storage.writes:
+                queue.backend.unfinished_writes(storage)
+            storage.writes[queue.id] = done
     return done
 
 
@@ -169,10 +171,16 @@ class _Replay:
 
     def __call__(self, stream: Stream, wait_for: Events = None) -> Pending:
         """Queues the work, after `wait_for`. It makes no event, since those cost device time."""
-        queue = queue_of(stream, self._backend)
+        try:
+            queue = stream._queue
+            replay, pending, _ = self._prepared[queue]
+        except (AttributeError, KeyError):
+            queue = queue_of(stream, self._backend)
+            replay, pending, _ = self._prepare(queue)
+        if ForkState.unusable:
+            ForkState.check()
         events = () if wait_for is None else queue.events(wait_for)
         with LAUNCH_LOCK:
-            replay, pending, _ = self._prepared.get(queue) or self._prepare(queue)
             if queue.noted is not None or verbose.profile_exec:
                 _note_or_time(queue, self._calls or (), events)
                 return pending
@@ -183,30 +191,27 @@ class _Replay:
                 storage.writes[queue.id] = pending
         return pending
 
-    def _settle(self, calls: Sequence[BoundCall]) -> None:
-        needs = [each.call.needs for each in calls if each.call.needs]
-        self._needs = (max(n[0] for n in needs), max(n[1] for n in needs)) if needs else None
-        if self._needs:
-            self._backend.reserve(*self._needs)
-        self._written = list({storage: None for call in calls for storage in call.written})
-        self._calls = calls
+    def _settle(
+        self, calls: Sequence[BoundCall], needs: tuple[int, int] | None, written: Sequence[Storage]
+    ) -> None:
+        if needs:
+            self._backend.reserve(*needs)
+        self._calls, self._needs, self._written = calls, needs, written
 
     def _prepare(self, queue: Queue) -> _Prepared:
         if self._calls is None:
             raise InvalidArguments("this recording is still open, or its block raised an error")
-        for storage in self._written:
-            if queue.id not in storage.writes:
-                queue.backend.unfinished_writes(storage)
-        if len(self._prepared) >= _REMEMBERED_STREAMS:
-            self._prepared.clear()
-        workspace = self._needs and queue.workspace(*self._needs)
-        launches = [
-            launch
-            for call, slots, _, _ in self._calls
-            for launch in call.launches(slots, workspace)
-        ]
-        replay = queue.prepare(launches, workspace, self._is_step)
-        prepared = self._prepared[queue] = _Prepared(replay, Pending(queue), workspace)
+        with LAUNCH_LOCK:
+            for storage in self._written:
+                if storage.writes and queue.id not in storage.writes:
+                    queue.backend.unfinished_writes(storage)
+            if len(self._prepared) >= _REMEMBERED_STREAMS:
+                self._prepared.clear()
+            workspace, launches = self._needs and queue.workspace(*self._needs), []
+            for call, slots, _, _ in self._calls:
+                launches += call.launches(slots, workspace)
+            replay = queue.prepare(launches, workspace, self._is_step)
+            prepared = self._prepared[queue] = _Prepared(replay, Pending(queue), workspace)
         return prepared
 
 
@@ -215,7 +220,7 @@ class BoundPrimitive(_Replay):
 
     def __init__(self, backend: Backend, call: BoundCall) -> None:
         super().__init__(backend)
-        self._settle([call])
+        self._settle([call], call.call.needs, call.written)
 
 
 class Recording(_Replay):
@@ -224,6 +229,7 @@ class Recording(_Replay):
     _is_step = True
 
     def _close(self, calls: Sequence[BoundCall], queue: Queue) -> None:
-        self._settle(calls)
-        with LAUNCH_LOCK:
-            self._prepare(queue)
+        needs = [each.call.needs for each in calls if each.call.needs]
+        most = (max(n[0] for n in needs), max(n[1] for n in needs)) if needs else None
+        self._settle(calls, most, [*{storage for call in calls for storage in call.written}])
+        self._prepare(queue)

@@ -123,7 +123,7 @@ ASSEMBLED = [
 @pytest.mark.parametrize(("sm", "impl", "name"), ASSEMBLED)
 def test_assembles_without_spills(sm, impl, name, tmp_path):
     for text in ptxas.programs(ptxas.lower(sm, **CASES[name], impl=impl)):
-        report = ptxas.assemble(text, sm, tmp_path)
+        report = ptxas.assemble(text, sm, tmp_path, for_cuda=True)
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
         assert "serialized" not in report
 

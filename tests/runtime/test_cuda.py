@@ -50,7 +50,7 @@ PRIMITIVES = {
     "concat": lambda e: dnn.ConcatDesc(e, [ROWS, _TABLE], 1),
     "softmax": lambda e: dnn.SoftmaxDesc(e, ROWS),
     "norm": lambda e: dnn.RmsNormDesc(e, ROWS),
-    "binary": lambda e: dnn.BinaryDesc(e, "mul", ROWS, ROWS),
+    "binary": lambda e: dnn.BinaryDesc(e, "mul", ROWS, ROWS, ROWS),
     "gather": lambda e: dnn.GatherDesc(e, ROWS, _INDICES, ROWS),
 }
 

@@ -154,7 +154,7 @@ def test_what_cannot_be_shared_is_named(stream, place):
     for tensor, message in (
         ([1.0], "must support DLPack"),
         (torch.ones(2, dtype=torch.int16, device=place), "torch.int16, not one of"),
-        (to_device(np.ones(4, np.float32))[::-1], "none may be negative"),
+        (to_device(np.ones(4, np.float32))[::-1], "no stride may be negative"),
         (torch.ones(2, device=place).to_sparse(), "cannot be shared"),
         (torch.ones(2, device="meta" if place == "cpu" else "cpu"), "cannot be shared|is on the"),
     ):

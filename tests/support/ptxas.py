@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from dnnpy._core.device_facts import DeviceFacts
+from dnnpy._runtime.cuda.ptx import translate
 from dnnpy.primitives.base.dispatch import Policy
 from dnnpy.primitives.base.lowering import Lowering
 from dnnpy.primitives.base.plan import plan
@@ -34,7 +35,7 @@ def programs(lowering):
     return [step.launch.text for step in steps]
 
 
-def assemble(text, sm, folder):
+def assemble(text, sm, folder, for_cuda=False):
     """Returns ptxas's report. clang 15 knows no sm_90, so the PTX is relabelled."""
     (folder / "k.cl").write_text(text.source)
     _run(
@@ -48,11 +49,13 @@ def assemble(text, sm, folder):
     if size := re.search(r"reqd_work_group_size\((.+), 1, 1\)", _preprocessed(folder)):
         threads = eval(size[1], {})
         ptx = re.sub(r"(\.entry [^)]*\))", rf"\1\n.reqntid {threads}, 1, 1", ptx)
-    for old, new in text.binary_edits:
-        assert old.decode() in ptx
-        ptx = ptx.replace(old.decode(), new.decode())
-    (folder / "k.ptx").write_text(ptx)
-    return _run(f"ptxas -arch=sm_{sm}{'a' * ('sm_90a' in ptx)} -v k.ptx -o k.cubin", folder)
+    edited = text.edited(ptx.encode())
+    return assemble_ptx(translate(edited, sm) if for_cuda else edited, sm, folder)
+
+
+def assemble_ptx(ptx, sm, folder):
+    (folder / "k.ptx").write_bytes(ptx)
+    return _run(f"ptxas -arch=sm_{sm}{'a' * (b'sm_90a' in ptx)} -v k.ptx -o k.cubin", folder)
 
 
 def _preprocessed(folder):

@@ -13,6 +13,7 @@ _ENVIRONMENT_REGISTER = re.compile(rb"%envreg(\d+)")
 _ENTRY = re.compile(rb"\.entry\s[^{]*\{")
 
 # The next kernel may start once this one's inputs are complete, and then waits at the same place.
+# Letting it start even before the wait gains 2%, but other libraries' kernels count on this order.
 _DEPENDENT_LAUNCH = b"\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
 
 

@@ -8,7 +8,6 @@ import collections
 import ctypes
 import functools
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from ..._core.transfer import Rectangle
 from ..failures import driver_error
 from ..interface import Backend, Buffer, Launch, Queue, Workspace
 from .devices import device_errors
-from .program import SizedKernel, launch_arguments
+from .program import SizedKernel
 
 _ENQUEUE_ND_RANGE_KERNEL = 59
 """Its place in the cl_khr_icd dispatch table, to which the first word of every handle points."""
@@ -60,28 +59,17 @@ class OpenClQueue(Queue):
                     raise launch_failure(status)
             return event
         except cl.Error as error:
-            raise driver_error("a launch", error, isinstance(error, cl.MemoryError)) from error
+            raise _launch_error(error) from error
 
     def prepare(
         self, launches: Sequence[Launch], workspace: Workspace | None, is_step: bool
     ) -> Callable[[], None]:
         if not self.launch_eventless:
             return functools.partial(self.run, launches, workspace, ())  # type: ignore[return-value]
-        enqueues, taken = [], list[tuple[SizedKernel, cl.Kernel]]()
-        with device_errors("binding a call"):
-            for sized, handles, values in launches:
-                taken.append((sized, kernel := sized.kernels.take()))
-                kernel.set_args(*handles, values)
-                arguments = launch_arguments(kernel, sized.global_size, sized.local_size)
-                enqueues.append(functools.partial(self.launch_eventless, *arguments))
-
-        def replay() -> None:
-            for enqueue in enqueues:
-                if status := enqueue():
-                    raise launch_failure(status)
-
-        weakref.finalize(replay, _give_back, taken)
-        return replay
+        try:
+            return _OwnKernels(launches, self.launch_eventless).enqueue
+        except cl.Error as error:
+            raise _launch_error(error) from error
 
     def time(self, launches: Sequence[Launch], workspace: Workspace | None) -> float:
         with device_errors("a launch"):
@@ -146,6 +134,28 @@ class OpenClQueue(Queue):
             cl.enqueue_barrier(self._queue)
 
 
+class _OwnKernels:
+    """Kernel objects whose arguments stay set."""
+
+    def __init__(self, launches: Sequence[Launch], launch_eventless: Callable[..., int]) -> None:
+        self._taken: list[tuple[SizedKernel, cl.Kernel]] = []
+        self._enqueues = []
+        for sized, handles, values in launches:
+            self._taken.append((sized, kernel := sized.kernels.take()))
+            kernel.set_args(*handles, values)
+            handle = ctypes.c_void_p.from_param(kernel.int_ptr)
+            self._enqueues.append(functools.partial(launch_eventless, handle, *sized.eventless[1:]))
+
+    def enqueue(self) -> None:
+        for enqueue in self._enqueues:
+            if status := enqueue():
+                raise launch_failure(status)
+
+    def __del__(self) -> None:
+        for sized, kernel in self._taken:
+            sized.kernels.give_back(kernel)
+
+
 def copy_rectangle(
     queue: cl.CommandQueue, buffer: cl.Buffer, raw: Bytes, part: Rectangle, to_device: bool
 ) -> cl.Event:
@@ -186,6 +196,5 @@ def _launcher(queue: cl.CommandQueue) -> Callable[..., int] | None:
     return functools.partial(function, ctypes.c_void_p.from_param(queue.int_ptr))
 
 
-def _give_back(taken: list[tuple[SizedKernel, cl.Kernel]]) -> None:
-    for sized, kernel in taken:
-        sized.kernels.give_back(kernel)
+def _launch_error(error: cl.Error) -> DeviceError:
+    return driver_error("a launch", error, isinstance(error, cl.MemoryError))

@@ -38,7 +38,11 @@ class Call(NamedTuple):
         for kernel, names, pack, values, scratch in self.sized:
             if workspace or scratch:
                 slots = slots | self._workspace_slots(slots, workspace or Workspace(), scratch)
-            handles, bases = zip(*[slots[name] for name in names], strict=True)
+            handles, bases = [], []
+            for name in names:
+                handle, base = slots[name]
+                handles.append(handle)
+                bases.append(base)
             launches.append((kernel, handles, pack(*bases, *values)))
         return launches
 

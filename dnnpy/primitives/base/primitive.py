@@ -133,12 +133,13 @@ class Primitive:
 
     def _checked(self, args: dict[str, Any]) -> tuple[Call, dict[str, Any], list[Storage]]:
         """The call for these shapes, each argument's Slot, and the storages that it writes."""
-        parts, slots, storages = [*args], {}, {}
+        parts, slots, storages = [*args], {}, set()
         for name, value in args.items():
             if isinstance(value, Memory):
                 place = placement_of(value)
                 parts.append(place.key)
-                slots[name], storages[name] = place.slot, place.storage
+                slots[name] = place.slot
+                storages.add(place.storage)
             else:
                 parts.append("")
         call = self._calls.get(key := tuple(parts))
@@ -151,11 +152,14 @@ class Primitive:
         if call.has_own_scratchpad:  # In bytes, whatever its type.
             handle, first = slots["scratchpad"]
             slots["scratchpad"] = handle, first * args["scratchpad"].desc.dtype.bits // 8
-        if len(set(storages.values())) < len(storages):
+        if len(storages) + len(call.numbers) < len(args):
             check_overlap(args, self._outputs, self._in_place)
         if self._check_call:
             self._check_call(args)
-        return call, slots, [storages[name] for name in call.written]
+        written = []
+        for name in call.written:
+            written.append(placement_of(args[name]).storage)
+        return call, slots, written
 
     def _prepare(self, args: Mapping[str, Any]) -> Call:
         ForkState.check()
