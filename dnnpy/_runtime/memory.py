@@ -299,6 +299,8 @@ def storage_bytes(desc: MemoryDesc) -> int:
 
 
 def check_storable(engine: Engine, desc: MemoryDesc) -> None:
+    if isinstance(engine, MemoryDesc):
+        raise InvalidArguments("the engine comes first, unlike in oneDNN: Memory(engine, desc)")
     require_instance("engine", engine, Engine)
     require_desc("desc", desc)
     if desc.is_any:

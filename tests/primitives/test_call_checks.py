@@ -179,3 +179,11 @@ def test_overlap_is_exact_for_interleaved_views(engine, first, second):
             check_overlap(args, ["dst"], [])
     else:
         check_overlap(args, ["dst"], [])
+
+
+def test_onednns_forms_of_a_memory_and_a_call_get_advice(engine, stream):
+    pd = matmul_desc(engine)
+    with pytest.raises(dnn.InvalidArguments, match=r"Memory\(engine, desc\)"):
+        dnn.Memory(SQUARE, engine)
+    with pytest.raises(dnn.InvalidArguments, match=r"execute\(stream, \*\*args\)"):
+        pd.create().execute(stream, arguments(pd))

@@ -10,7 +10,7 @@ import attrs
 
 from ..._codegen.kernel import MAX_GROUPS
 from ..._codegen.problem import Problem
-from ..._core.errors import Unimplemented
+from ..._core.errors import InvalidArguments, Unimplemented
 from ..._core.frozen_map import FrozenMap
 from ..._core.memory_desc import MemoryDesc
 from ..._runtime.engine import backend_of
@@ -100,6 +100,8 @@ class Primitive:
 
     def execute(self, stream: Stream, wait_for: Events = None, **args: Any) -> Event:
         """Queues the work, after the events in `wait_for`. What it returns covers all of it."""
+        if not args and isinstance(wait_for, Mapping):
+            raise InvalidArguments("tensors go by name, unlike in oneDNN: execute(stream, **args)")
         call, slots, written = self._checked(args)
         return run(queue_of(stream, self._backend), call, slots, written, args, wait_for)
 
