@@ -12,14 +12,18 @@ from dnnpy.primitives.base import descriptor
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^( *)```([\w ]*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+def has_cuda():
+    return any(device.platform.name == "NVIDIA CUDA" for device in dnn.devices())
 
 
 def samples(page):
     """Each is compiled at its place in the page, so that a traceback shows the line."""
     text = page.read_text(encoding="utf-8")
     for block in FENCED.finditer(text):
-        if block[2] in ("python", "py"):
+        if block[2] in ("python", "py") or (block[2] == "python cuda" and has_cuda()):
             code = re.sub(f"(?m)^{block[1]}", "", block[3])
             yield compile("\n" * text.count("\n", 0, block.start(3)) + code, str(page), "exec")
 

@@ -59,6 +59,7 @@ class Buffer:
         *,
         owner: Any = None,
         is_read_only: bool = False,
+        is_immutable: bool = False,
         is_borrowed: bool = False,
     ) -> None:
         self.handle, self.size, self.storage = handle, size, storage
@@ -66,7 +67,10 @@ class Buffer:
         """Where it starts, counted alike for all buffers of one storage."""
         self.owner = owner
         """The object that it was made from."""
-        self.is_read_only = is_read_only
+        self.is_read_only = is_read_only or is_immutable
+        """For kernels."""
+        self.is_immutable = is_immutable
+        """For the host too."""
         self.is_borrowed = is_borrowed
         """Its bytes belong to an array that the driver does not keep alive."""
 
@@ -234,7 +238,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def borrow(
-        self, address: int, nbytes: int, owner: object, is_read_only: bool
+        self, address: int, nbytes: int, owner: object, is_immutable: bool
     ) -> tuple[Buffer, int]:
         """A buffer over another library's bytes, and their offset in it.
 

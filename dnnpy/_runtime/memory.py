@@ -179,7 +179,7 @@ class Memory:
             raise InvalidArguments("stream belongs to another context than the memory")
         queue, place = queue_of(stream, backend), self._placement
         queue.refuse_while_recording("a write from the host")
-        if place.buffer.is_read_only and place.buffer.is_borrowed:
+        if place.buffer.is_immutable:
             raise InvalidArguments(f"{self} is over a tensor that its owner keeps read-only")
         values = self._fitted(host_layout.as_array(array))
         if not layout_of(self._desc).span:
@@ -245,7 +245,7 @@ class Memory:
             cuda_backend(self._engine, "a stream").hand_over(place.storage, stream or 1)
         address = backend.address_of(place.buffer) + place.base * self._desc.dtype.bits // 8
         return dlpack.lend(
-            self, self._desc, address, device, place.buffer.is_read_only, max_version
+            self, self._desc, address, device, place.buffer.is_immutable, max_version
         )
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from dnnpy.post_ops import Binary, Eltwise, Prelu, Select, Sum
 
 
 def test_they_open_whole_and_work(engine):
-    *values, error = pickle.loads((DATA / "values-7e1d5eb.pickle").read_bytes())
+    *values, consumer, error = pickle.loads((DATA / "values-7e1d5eb.pickle").read_bytes())
     blocked = MemoryDesc((2, 20, 3, 3), "bf16", "nChw16c")
     attr = dnn.Attr(
         scales={"weights": Quant(3, (128, 1), "f16")},
@@ -33,9 +33,8 @@ def test_they_open_whole_and_work(engine):
         RUNTIME,
         attr,
         dnn.Tuned("problem", "tile", 1.0, 2.0),
-        dnn.consumers.Output(),
     ]
     assert values == expected == pickle.loads(pickle.dumps(values))
     assert [*map(hash, values)] == [*map(hash, expected)] and repr(values) == repr(expected)
-    assert type(error) is dnn.InvalidArguments
+    assert (type(consumer), type(error)) == (dnn.consumers.Output, dnn.InvalidArguments)
     assert (dnn.Memory.from_numpy(engine, np.ones(blocked.dims), values[0]).numpy() == 1).all()

@@ -14,6 +14,8 @@ from cuda.bindings import driver
 
 import dnnpy as dnn
 from dnnpy._runtime.cuda import backend, context, program
+from dnnpy._runtime.opencl.compiler import build
+from dnnpy._runtime.programs import ProgramText
 
 SUCCESS, RESULT = driver.CUresult.CUDA_SUCCESS, driver.CUresult
 CONTEXT = 0x7000
@@ -180,7 +182,7 @@ class SimulatedDriver:
             launch()
 
     def cuModuleLoadDataEx(self, image, count, options, values):
-        return cl.Program(self.context, [self.device], [image[:-1]]).build(["-w"], None, False)
+        return build(self.context, self.device, ProgramText(""), image[:-1])
 
     def cuModuleGetFunction(self, module, name):
         try:

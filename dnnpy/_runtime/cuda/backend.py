@@ -137,7 +137,7 @@ class CudaBackend(Backend):
         hold_back(self._context, stream, [queue.mark() for queue in writers if queue.id != stream])
 
     def borrow(
-        self, address: int, nbytes: int, owner: object, is_read_only: bool
+        self, address: int, nbytes: int, owner: object, is_immutable: bool
     ) -> tuple[Buffer, int]:
         release_retired()
         which = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR
@@ -145,7 +145,7 @@ class CudaBackend(Backend):
         offset = address % _ALIGNMENT
         buffer = Buffer(
             address - offset, offset + nbytes, Storage.of((CUDA, int(start))), address - offset,
-            is_read_only=is_read_only, is_borrowed=True,
+            is_immutable=is_immutable, is_borrowed=True,
         )  # fmt: skip
         weakref.finalize(buffer, _outlast_work, buffer.storage, owner).atexit = False
         return buffer, offset

@@ -158,7 +158,7 @@ class OpenClBackend(Backend):
         return int(mapped.ctypes.data)
 
     def borrow(
-        self, address: int, nbytes: int, owner: object, is_read_only: bool
+        self, address: int, nbytes: int, owner: object, is_immutable: bool
     ) -> tuple[Buffer, int]:
         handle, offset = self.locate(address, nbytes)
         # All borrowed host memory is one storage, counted by address.
@@ -168,7 +168,7 @@ class OpenClBackend(Backend):
                 storage, origin = ours.storage, ours.origin + origin - start
         buffer = Buffer(
             handle, offset + nbytes, storage, origin, owner=handle,
-            is_read_only=is_read_only, is_borrowed=True,
+            is_immutable=is_immutable, is_borrowed=True,
         )  # fmt: skip
         weakref.finalize(buffer, _outlast_work, storage, owner)
         return buffer, offset
