@@ -15,8 +15,9 @@ SQUARE = MemoryDesc((4, 4), "f32")
 
 
 @pytest.fixture(params=["execute", "bind"])
-def call(request, stream):
+def call(request):
     def run(primitive, **args):
+        stream = dnn.Stream(primitive.descriptor.engine)
         if request.param == "bind":
             return primitive.bind(**args)(stream)
         return primitive.execute(stream, **args)
