@@ -44,7 +44,7 @@ def test_mixed_lifetimes_hold_under_four_times_the_peak_and_share_no_buffer(stre
         live.append(pool.memory(MemoryDesc((int(2 ** rng.uniform(8, 20)),), "u8")))
         peak = max(peak, sum(memory.desc.nbytes for memory in live))
         assert pool.nbytes < 4 * peak
-        assert len({memory.buffer.int_ptr for memory in live}) == len(live)
+        assert len({memory._placement.storage for memory in live}) == len(live)
         live = [memory for memory in live if rng.random() < 0.8]
 
 
