@@ -19,6 +19,7 @@ from ._runtime.stream import BoundPrimitive, Recording, Stream
 from ._runtime.verbose import set_verbose
 from .attrs.attr import Attr, Dropout
 from .attrs.quant import Quant
+from .primitives.attention import AttentionDesc
 from .primitives.base.address_call import AddressCall
 from .primitives.base.descriptor import (
     Descriptor,
@@ -48,6 +49,7 @@ from . import blas  # isort: skip
 __all__ = [
     "RUNTIME",
     "AddressCall",
+    "AttentionDesc",
     "Attr",
     "BinaryDesc",
     "BoundPrimitive",

@@ -26,10 +26,11 @@ def kernel_names():
 
 def test_no_kernel_strays_or_races(tmp_path):
     code = """
-        run_all(simulator(kind="gpu", compute_units=8), [*gemms(), *others()])
+        run_all(simulator(kind="gpu", compute_units=8), [*gemms(), *others(), *attentions()])
         run_all(simulator(kind="cpu", compute_units=2, vector_width=8), others())
         for width in (8, 16):
-            run_all(simulator(kind="cpu", compute_units=2, vector_width=width), gemms(), "cpu")
+            cpu = simulator(kind="cpu", compute_units=2, vector_width=width)
+            run_all(cpu, [*gemms(), *attentions()], "cpu")
     """
     checked = set(output_of(under_oclgrind(code, tmp_path / "log")).split())
     assert (tmp_path / "log").read_text() == ""

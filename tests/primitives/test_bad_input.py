@@ -43,6 +43,7 @@ def descriptors(engine):
         (dnn.SoftmaxDesc, SQUARE),
         (dnn.RmsNormDesc, SQUARE, row),
         (dnn.RopeDesc, SQUARE, half, half),
+        (dnn.AttentionDesc, *[MemoryDesc((1, 1, 4, 4), "f32")] * 4),
         (dnn.GatherDesc, SQUARE, indices, SQUARE),
         (dnn.ScatterDesc, SQUARE, indices, SQUARE),
     ):

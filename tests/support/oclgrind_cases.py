@@ -6,6 +6,7 @@ from pathlib import Path
 
 import attrs
 import numpy as np
+from attention_harness import ALL_OPTIONS, cache_scales, problem
 from harness import random_arguments
 
 import dnnpy as dnn
@@ -78,6 +79,17 @@ def others():
     )
 
 
+def attentions():
+    """Each splits its keys on some kernel."""
+    paged = problem(
+        3, 70, (2, 1), 8, "f16:s8", page=24, causal=True, mask=("qk", "u8"), **ALL_OPTIONS,
+        attr=cache_scales(0b111, scratchpad="user"),
+    )  # fmt: skip
+    yield partial(dnn.AttentionDesc, **paged | {"window": 60})
+    yield partial(dnn.AttentionDesc, **problem(1, 515, (1, 1), 8, batch=1, attr=attr()))
+    yield partial(dnn.AttentionDesc, **problem(3, 5, (1, 1), 13, batch=1, value_size=3))
+
+
 def simulator(**facts):
     engine = dnn.Engine("oclgrind")
     engine._backend.facts = attrs.evolve(engine._backend.facts, **facts)
@@ -88,6 +100,9 @@ def run(stream, pd):
     values = random_arguments(np.random.default_rng(0), pd.args)
     if "indices" in values:
         values["indices"] = INDICES
+    if "block_table" in values:
+        values["block_table"] = [[6, -1, 7], [2**31 - 1, 0, 3]]
+        values["kv_lengths"], values["query_offsets"] = [2**31 - 1, 50], [-1, 1, 4]
     args = {name: dnn.Memory(pd.engine, desc) for name, desc in pd.args.items()}
     for name, array in values.items():
         args[name].write(stream, array)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..._codegen.attention_problem import AttentionProblem
 from ..._codegen.problem import GemmProblem, Problem
 from ..._codegen.tunable import TunableGemm
 from ..._core.extents import RUNTIME, format_dims
@@ -81,6 +82,8 @@ class Lowering:
             name = self.select(variant).ranked[0].name
             if name != shown and isinstance(variant, GemmProblem):
                 yield f"chose {name} as M nears {variant.rows}"
+            elif name != shown and isinstance(variant, AttentionProblem):
+                yield f"chose {name} as the queries of a sequence near {variant.queries_hint}"
             shown = name
 
 

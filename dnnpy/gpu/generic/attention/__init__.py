@@ -1,0 +1,1 @@
+"""Attention in OpenCL C 1.2."""
