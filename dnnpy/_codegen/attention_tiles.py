@@ -101,6 +101,7 @@ class Tiling:
         problem: AttentionProblem,
         facts: DeviceFacts,
         path: str,
+        binary_edits: tuple[tuple[bytes, bytes], ...] = (),
     ) -> list[Launch]:
         """The file's `attention` kernel and, in the same program, the one that joins its splits."""
         threads = _combine_parts(problem, facts) * ceil_div(problem.n, 8)
@@ -112,8 +113,8 @@ class Tiling:
             return (self._partial_rows(p) // self.splits(p) * threads,), (threads,)
 
         return [
-            source.launch(path, "attention", grid),
-            source.launch(path, "combine", combine_grid),
+            source.launch(path, "attention", grid, binary_edits=binary_edits),
+            source.launch(path, "combine", combine_grid, binary_edits=binary_edits),
         ]
 
     def _most_keys(self, problem: AttentionProblem) -> int:
