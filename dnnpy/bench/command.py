@@ -28,6 +28,7 @@ drivers  --matmul  MxK:KxN          --dt --stag --wtag --dtag --strides --bia-dt
          --concat  DIMS:DIMS...     --sdt --ddt --stag --dtag --axis
          --binary  DIMS:DIMS        --alg --sdt --ddt --stag --dtag --inplace
          --eltwise DIMS             --alg --alpha --beta --dir --dt --tag --inplace
+         --sdpa    Q:K:V            --dt --qtag --ktag --vtag --dtag --mask --mdt --scale
 all      --attr-scales --attr-zero-points --attr-precomputed-reductions --attr-post-ops
          --attr-fpmath --attr-acc-mode --attr-rounding-mode --attr-deterministic --attr-dropout
          --attr-scratchpad --match=REGEX --impl=NAMES --skip-impl=NAMES --reset

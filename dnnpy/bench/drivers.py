@@ -174,6 +174,35 @@ def _eltwise(case: Case) -> Problem:
     )
 
 
+def _sdpa(case: Case) -> Problem:
+    if case["--dir"] == "bwd_d" or case["--attr-dropout"]:
+        raise out_of_scope("attention for training")
+    require(not case["--attr-post-ops"], "attention takes no post-ops")
+    require(all(len(dims) == 4 for dims in case.shapes), "attention needs four axes")
+    query, key, value = case.shapes
+    require(all((*query[1::2], *value[1::2])), "no heads, or a head size of 0")
+    agree = key == (*value[:2], query[3], value[2]) and query[0] == key[0]
+    require(agree, "the dims of the key do not match the query's and the value's")
+    require(query[1] % key[1] == 0, "the query's heads are not a multiple of the key's")
+    described = zip(
+        ("query", "key", "value", "dst"),
+        (query, key, value, (*query[:3], value[3])),
+        _each(case["--dt"], 4),
+        (case["--qtag"], case["--ktag"], case["--vtag"], case["--dtag"]),
+        strict=True,
+    )
+    tensors = {name: make_tensor(*details) for name, *details in described}
+    if any(tensor.dtype not in ("f32", "f16", "bf16") for tensor in tensors.values()):
+        raise out_of_scope("attention in types other than f32, f16 and bf16")
+    # benchdnn's key is [B, H, D, S], and the library's [B, H, S, D].
+    tag = str(tensors["key"].tag).translate(str.maketrans("cdCD", "dcDC"))
+    tensors["key"] = attrs.evolve(tensors["key"], dims=(*value[:3], query[3]), tag=tag)
+    if axes := {"buffer": 0b1111, "buffer_1d": 0b1000, "buffer_2d": 0b1100}.get(case["--mask"]):
+        tensors["mask"] = make_tensor(masked((*query[:3], key[3]), axes), case["--mdt"], "abx")
+        require(case["--mdt"] in ("f32", tensors["query"].dtype), "a mask is f32, or as the query")
+    return Problem("sdpa", tensors, alg=case["--mask"].partition("causal_")[2])
+
+
 _DRIVERS = {
     "matmul": _matmul,
     "ip": _ip,
@@ -181,4 +210,5 @@ _DRIVERS = {
     "concat": _concat,
     "binary": _binary,
     "eltwise": _eltwise,
+    "sdpa": _sdpa,
 }

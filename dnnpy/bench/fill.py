@@ -54,6 +54,11 @@ def pools(problem: Problem, rng: np.random.Generator) -> tuple[Pools, float]:
     found = _side_pools(problem)
     if problem.kind in PRODUCTS:
         return found, _add_factors(problem, found)
+    if problem.kind == "sdpa":  # small values, so that many keys have weight
+        for name in problem.tensors:
+            if name != "dst":
+                found[name] = stored(rng.uniform(-2, 2, 1000), _type(problem, name))
+        return found, 1.0
     largest = FORMATS[_type(problem, problem.result)].highest
     reach = 40.0
     if problem.kind in ("reorder", "concat"):

@@ -81,6 +81,10 @@ def describe(engine: dnn.Engine, problem: Problem, impl: str | None = None) -> A
     if problem.kind == "concat":
         dst = None if problem.implicit_dst else descs["dst"]
         return dnn.ConcatDesc(engine, given(*problem.sources), problem.axis, dst, **common)
+    if problem.kind == "sdpa":
+        tensors = given("query", "key", "value", "dst")
+        common.update(mask=descs.get("mask"), causal=problem.alg or False)
+        return dnn.AttentionDesc(engine, *tensors, **common)
     if problem.kind == "binary":
         tensors = given("src_0", "src_1", "dst")
         return dnn.BinaryDesc(engine, problem.alg, *tensors, cond=descs.get("cond"), **common)

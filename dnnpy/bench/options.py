@@ -81,6 +81,7 @@ _PRODUCT = {
     "--dtag": _ANY,
     "--bia-dt": Option("undef", syntax.optional_dtype),
 }
+_SDPA_MASKS = ("none", "buffer", "buffer_1d", "buffer_2d", "causal_top_left", "causal_bottom_right")
 _OWN = {
     "matmul": {
         **_PRODUCT,
@@ -131,6 +132,14 @@ _OWN = {
         "--beta": Option("0", syntax.f32),
         "--inplace": _IN_PLACE,
     },
+    "sdpa": {
+        "--dir": _direction("FWD_I", "fwd_i", "fwd_d", "bwd_d"),
+        "--dt": Option("f32", several(syntax.dtype, 1, 4)),
+        **dict.fromkeys(("--qtag", "--ktag", "--vtag", "--dtag"), _PLAIN),
+        "--mask": Option("none", one_of(_SDPA_MASKS, "a mask")),
+        "--mdt": _TYPE,
+        "--scale": Option("library", one_of(("library", "mul", "div"), "a kind of scale")),
+    },
 }
 DRIVERS = {driver: own | _ATTRIBUTES | FILTERS for driver, own in _OWN.items()}
 EXAMPLES = {
@@ -140,6 +149,7 @@ EXAMPLES = {
     "concat": "2x16:2x8",
     "binary": "2x16:1x16",
     "eltwise": "2x16x8",
+    "sdpa": "1x2x8x16:1x2x16x8:1x2x8x16",
 }
 
 # These hold for the whole run, wherever they stand.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import algorithms
+from . import algorithms, sdpa
 from .bounds import ULP, Bounds
 from .formats import FORMATS, Array, is_power_of_two, round_to
 from .problem import PRODUCTS, Dims, Dropout, PostOp, Problem, Quant
@@ -95,6 +95,8 @@ def _dequantized(problem: Problem, data: Data, arg: str) -> Bounds:
 def _operation(problem: Problem, data: Data) -> Bounds:
     if problem.kind in PRODUCTS:
         return _product(problem, data)
+    if problem.kind == "sdpa":
+        return sdpa.attention(problem, data)
     if problem.kind == "eltwise_backward":
         point = Bounds.exactly(data["src" if "src" in data else "dst"])
         slope = algorithms.slope(problem.alg, point, problem.alpha, problem.beta)

@@ -25,6 +25,7 @@ _SHAPE_READERS: dict[str, Callable[[str], tuple[Dims, ...]]] = {
     "binary": syntax.several(syntax.dims, 2, 3),
     "concat": syntax.several(syntax.dims),
     "ip": syntax.fc_shape,
+    "sdpa": syntax.several(syntax.dims, 3),
 }
 
 
@@ -88,6 +89,9 @@ class _Product(NamedTuple):
         if self.driver == "matmul":
             src, weights = self.shapes[:2]
             return math.prod(map(max, src[:-1], (*weights[:-2], 1))) * math.prod(weights[-2:])
+        if self.driver == "sdpa":
+            query, key, value = self.shapes
+            return math.prod(query[:-1]) * (math.prod(key[-2:]) + math.prod(value[-2:]))
         if self.driver == "binary":
             return math.prod(map(max, itertools.zip_longest(*self.shapes, fillvalue=1)))
         return sum(sizes)

@@ -82,6 +82,7 @@ def test_the_library_takes_every_case_that_the_driver_calls_valid(engine, driver
         ("--concat --sdt=s8 2x3:2x4", 13, "[1, 6] is"),
         ("--binary --sdt=s8 --ddt=s8 2x3:2x1", 0, "[0, 0] is"),
         ("--eltwise --alg=tanh 2x3", 1, "[0, 0] is"),
+        ("--sdpa --impl=ref 1x1x2x4:1x1x4x3:1x1x3x4", 4 * 5 + 2, "[0, 0, 1, 1] is"),
     ],
 )
 def test_one_wrong_bit_fails_and_the_reproducer_repeats_it(

@@ -192,6 +192,26 @@ class Cases:
         words.append("--dir=BWD_D" if self.chance(0.5) else self.post_ops(rank, ("binary",)))
         return [*words, f"--inplace={self.chance(0.3)}", text(self.dims(rank))]
 
+    def sdpa(self):
+        batch, kv_heads, queries, keys = self.dims(4)
+        size, heads = self.pick(5, 16, 64), kv_heads * self.pick(1, 3)
+        shapes = [batch, heads, queries, size], [batch, kv_heads, size, keys]
+        masks = (
+            "none",
+            "buffer",
+            "buffer_1d",
+            "buffer_2d",
+            "causal_top_left",
+            "causal_bottom_right",
+        )
+        return [
+            "--sdpa",
+            f"--dt={self.pick('f32', 'f16', 'bf16')}",
+            *(f"--{name}tag={self.tag(4, 'any')}" for name in "qkvd"),
+            f"--mask={self.pick(*masks)}",
+            ":".join(map(text, (*shapes, [batch, kv_heads, keys, self.pick(size, 8)]))),
+        ]
+
     def of(self, driver):
         return getattr(self, "eltwise_driver" if driver == "eltwise" else driver)()
 
