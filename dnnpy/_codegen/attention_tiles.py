@@ -71,6 +71,7 @@ class Tiling:
             THREADS=self.threads,
             MIN_SPLIT_KEYS=self.min_split_keys,
             MAX_SPLIT_KEYS=self.max_split_keys,
+            IS_GPU=facts.kind == "gpu",
             # It keeps arrays in a GPU's registers, and would only slow a CPU's compiler.
             UNROLL='_Pragma("unroll")' if facts.kind == "gpu" else "",
         )

@@ -84,7 +84,7 @@ INLINE void mask_scores(PARAMS, Tile tile, int first_row, const Panel* panel, id
 }
 
 CPU_KERNEL void attention(PARAMS) {
-    const Tile tile = own_tile(ARGS);
+    const Tile tile = tile_of_group(ARGS, get_group_id(0));
     if (!has_work(tile)) return;
     Panel panels[PANELS];
     floats keys[TILE_KEYS][KEY_PITCH], values[TILE_KEYS][VALUE_PITCH];

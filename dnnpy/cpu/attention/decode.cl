@@ -11,7 +11,7 @@
 #define VALUE_STEP (VALUE_VECTORS % 4 == 0 && TILE_ROWS * 4 <= LANES ? 4 : VALUE_VECTORS % 2 == 0 && TILE_ROWS * 2 <= LANES ? 2 : 1)
 
 CPU_KERNEL void attention(PARAMS) {
-    const Tile tile = own_tile(ARGS);
+    const Tile tile = tile_of_group(ARGS, get_group_id(0));
     if (!has_work(tile)) return;
     floats queries[TILE_ROWS][KEY_VECTORS];
     union { floats vectors[VALUE_VECTORS]; float8 chunks[VALUE_CHUNKS]; } sums[TILE_ROWS];

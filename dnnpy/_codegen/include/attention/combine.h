@@ -15,7 +15,7 @@
 
 // Columns n to n + 7 of the tile's row r, if they exist.
 INLINE void store_split(PARAMS, Tile tile, idx r, idx n, Partial partial) {
-    if (r >= tile.rows || n >= VALUE_SIZE) return;
+    if (!has_work(tile) || r >= tile.rows || n >= VALUE_SIZE) return;
     if (tile.splits == 1) {
         store_row(ARGS, row_of(tile, r), n, partial);
         return;

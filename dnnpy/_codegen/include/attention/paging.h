@@ -6,16 +6,18 @@
 typedef struct { idx page, index; } Slot;
 
 // Keys past the tile's last repeat it, so no unused slot is read: 0 times its NaN would be NaN.
-INLINE Slot slot_of(PARAMS, Tile tile, idx key) {
-    const uidx used = min(key, tile.keys.end - 1);
+#define used_key(tile, key) (uidx)SMALLER_INDEX(key, (tile).keys.end - 1)
+
+// In two steps, for a kernel that has other work while the table's entry loads.
 #if HAS_block_table
-    const idx page = block_table_load_int(0, tile.sequence.index, used / PAGE_SIZE);
-    const Slot slot = {CLAMPED_INDEX(page, 0, PAGES - 1), used % PAGE_SIZE};
+#define page_of(tile, key) block_table_load_int(0, (tile).sequence.index, used_key(tile, key) / PAGE_SIZE)
+#define slot_in(page, tile, key) ((Slot){CLAMPED_INDEX(page, 0, PAGES - 1), used_key(tile, key) % PAGE_SIZE})
 #else
-    const Slot slot = {tile.sequence.index, used};
+#define page_of(tile, key) (tile).sequence.index
+#define slot_in(page, tile, key) ((Slot){page, used_key(tile, key)})
 #endif
-    return slot;
-}
+
+INLINE Slot slot_of(PARAMS, Tile tile, idx key) { return slot_in(page_of(tile, key), tile, key); }
 
 // The flat batch index that the accessors of key, value and their scales take.
 #define flat_page(tile, slot) ((slot).page * KV_HEADS + (tile).kv_head)

@@ -22,6 +22,8 @@ typedef struct {
 } Tile;
 
 #define has_work(tile) ((tile).rows > 0 && (tile).split < (tile).splits)
+// PoCL miscompiles barriers that follow a return. There an idle work-group runs on, with no keys.
+#define may_leave(tile) (IS_GPU && !has_work(tile))
 
 #if HAS_query_offsets
 // Adding the index leaves room for each sequence's partial tile, with no sum over those before it.
@@ -52,7 +54,7 @@ INLINE Tile tile_at(PARAMS, uidx index, idx split) {
 
     const KeyRange top = visible_keys(tile.sequence, tile.first_row / GROUP);
     const KeyRange bottom = visible_keys(tile.sequence, (tile.first_row + tile.rows - 1) / GROUP);
-    const uidx count = max(bottom.end - top.first, (idx)0);
+    const uidx count = exists ? max(bottom.end - top.first, (idx)0) : 0;
     const uidx wanted = CLAMPED_INDEX(CEIL_DIV(count, (uidx)SPLITS_TO_FILL), MIN_SPLIT_KEYS, MAX_SPLIT_KEYS);
     const uidx share = max(wanted, CEIL_DIV(count, (uidx)SPLITS));
     const uidx length = CEIL_DIV(share, TILE_KEYS) * TILE_KEYS, before = min(split * length, count);
@@ -65,10 +67,15 @@ INLINE Tile tile_at(PARAMS, uidx index, idx split) {
 }
 
 // Neighbouring work-groups take the same keys of different heads, which often lie side by side.
-INLINE Tile own_tile(PARAMS) {
-    const uint group = get_group_id(0), rest = group / KV_HEADS;
+INLINE Tile tile_of_group(PARAMS, uint group) {
+    const uint rest = group / KV_HEADS;
     return tile_at(ARGS, rest / (uint)SPLITS * KV_HEADS + group % KV_HEADS, rest % (uint)SPLITS);
 }
+
+// A work-item's share of the indices below `count`.
+#define FOR_SHARE(at, count) \
+    for (uint round = 0, at = get_local_id(0); round < CEIL_DIV(count, THREADS); round++, at += THREADS) \
+        if ((count) % THREADS == 0 || at < (count))
 
 // A tile's spare rows repeat its last.
 INLINE Row row_of(Tile tile, idx r) {

@@ -41,8 +41,8 @@ INLINE float dot8(float8 a, float8 b) {
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAMS) {
     local float dots[DOT_FLOATS > 10 * THREADS ? DOT_FLOATS : 10 * THREADS] __attribute__((aligned(32)));
     local float scores[TILE_ROWS][TILE_KEYS];
-    const Tile tile = own_tile(ARGS);
-    if (!has_work(tile)) return;
+    const Tile tile = tile_of_group(ARGS, get_group_id(0));
+    if (may_leave(tile)) return;
     const int item = get_local_id(0), lane = (uint)item % LANES, key_lane = (uint)item / LANES;
     // Lanes past the head's end repeat its last columns.
     const int key_column = min(lane * 8, HEAD_SIZE - 8), value_column = min(lane * 8, VALUE_SIZE - 8);
@@ -58,7 +58,7 @@ kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAM
     Partial totals[TILE_ROWS];
     UNROLL for (int r = 0; r < TILE_ROWS; r++) {
         const Row row = row_of(tile, r);
-        queries[r] = read_query(ARGS, flat_head(row), row.token, key_column);
+        queries[r] = has_work(tile) ? read_query(ARGS, flat_head(row), row.token, key_column) : 0;
         totals[r] = EMPTY_PARTIAL;
     }
 
@@ -74,7 +74,7 @@ kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAM
         FETCH(key, keys, key_column)
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        for (uint at = item; at < TILE_ROWS * TILE_KEYS; at += THREADS) {
+        FOR_SHARE(at, TILE_ROWS * TILE_KEYS) {
             const int r = at / TILE_KEYS, k = at % TILE_KEYS;
             float dot = 0;
             UNROLL for (int i = 0; i < HEAD_SIZE / 8; i++) dot += dots[at * PITCH + i];

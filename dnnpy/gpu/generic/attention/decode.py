@@ -6,7 +6,7 @@ from ...._codegen.kernel import Kernel, Launch, require
 from ...._core.device_facts import DeviceFacts
 
 _THREADS = 128
-_GROUPS_PER_UNIT = 3
+_GROUPS_PER_UNIT = 2
 _MAX_TILE_ROWS = 8
 _FEW_ROWS = 16
 _MAX_SPLIT_KEYS = 1024

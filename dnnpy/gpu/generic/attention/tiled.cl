@@ -24,7 +24,7 @@
 
 // A chunk's halves lie `chunks` apart, so that neighbouring work-items use neighbouring banks.
 #define LOAD_BLOCK(read, chunks)                                                  \
-    for (uint at = item; at < TILE_KEYS * chunks; at += THREADS) {                \
+    FOR_SHARE(at, TILE_KEYS * chunks) {                                           \
         const int k = at / chunks, c = at % chunks;                               \
         const Slot slot = slot_of(ARGS, tile, first + k);                         \
         const float8 x = read(ARGS, flat_page(tile, slot), slot.index, c * 8);    \
@@ -35,14 +35,14 @@
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAMS) {
     local float4 queries[TILE_ROWS][2 * KEY_CHUNKS + 1], block[TILE_KEYS][PITCH];
     local float weights[TILE_ROWS][TILE_KEYS + 1], by_lane[TILE_ROWS][8];
-    const Tile tile = own_tile(ARGS);
-    if (!has_work(tile)) return;
+    const Tile tile = tile_of_group(ARGS, get_group_id(0));
+    if (may_leave(tile)) return;
     const int item = get_local_id(0), lane = item & 7, row_lane = item >> 3;
 
-    for (uint at = item; at < TILE_ROWS * KEY_CHUNKS; at += THREADS) {
+    FOR_SHARE(at, TILE_ROWS * KEY_CHUNKS) {
         const int r = at / KEY_CHUNKS, c = at % KEY_CHUNKS;
         const Row row = row_of(tile, r);
-        const float8 x = read_query(ARGS, flat_head(row), row.token, c * 8);
+        const float8 x = has_work(tile) ? read_query(ARGS, flat_head(row), row.token, c * 8) : 0;
         queries[r][c] = x.lo, queries[r][c + KEY_CHUNKS] = x.hi;
     }
     Softmax softmax[OWN_ROWS];
