@@ -1,7 +1,7 @@
 """Times attention beside torch's SDPA, and checks each result against float64.
 
     python benchmarks/attention.py gpu    # bf16, in CUDA graphs, beside cuDNN and FlashAttention-2
-    python benchmarks/attention.py cpu    # f32 and bf16, by CPU time, so that other load counts less
+    python benchmarks/attention.py cpu    # f32 and bf16, by the CPU time of all threads
 
 --every-kernel times each of our kernels that suits a case, and --match picks cases by name.
 """
@@ -24,7 +24,7 @@ import dnnpy as dnn
 
 PAGE = 16
 COLD_BYTES = {"cuda": 300 * 2**20, "cpu": 100 * 2**20}
-"""Decoding takes turns among so many bytes of caches, so that none stays in the last-level cache."""
+"""Decoding takes turns among so many bytes of caches, so that they come from memory."""
 CACHE_TYPES = {"s8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 GPU_PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 

@@ -185,13 +185,13 @@ def _sdpa(case: Case) -> Problem:
     require(agree, "the dims of the key do not match the query's and the value's")
     require(query[1] % key[1] == 0, "the query's heads are not a multiple of the key's")
     described = zip(
-        ("query", "key", "value", "dst"),
         (query, key, value, (*query[:3], value[3])),
         _each(case["--dt"], 4),
         (case["--qtag"], case["--ktag"], case["--vtag"], case["--dtag"]),
         strict=True,
     )
-    tensors = {name: make_tensor(*details) for name, *details in described}
+    names = ("query", "key", "value", "dst")
+    tensors = {name: make_tensor(*details) for name, details in zip(names, described, strict=True)}
     if any(tensor.dtype not in ("f32", "f16", "bf16") for tensor in tensors.values()):
         raise out_of_scope("attention in types other than f32, f16 and bf16")
     # benchdnn's key is [B, H, D, S], and the library's [B, H, S, D].

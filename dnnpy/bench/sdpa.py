@@ -15,7 +15,7 @@ def attention(problem: Problem, data: dict[str, Array]) -> Bounds:
     (_, heads, queries, size), (_, kv_heads, keys, _) = query.shape, key.shape
     form = FORMATS[problem.tensors["query"].dtype]
     rounding = 2.0**-form.fraction_bits if form.bits == 16 else 0
-    last_seen = {"top_left": 0, "bottom_right": keys - queries}.get(problem.alg, keys)
+    last_seen = {"": keys, "top_left": 0, "bottom_right": keys - queries}[problem.alg]
     is_hidden = np.arange(keys) > np.arange(queries)[:, None] + last_seen
     mask = np.broadcast_to(data.get("mask", 0.0), (*query.shape[:3], keys))
     exact, error = np.empty((2, *problem.tensors["dst"].dims))
