@@ -183,6 +183,10 @@ class Descriptor(Described):
             self._log_creation(outcome, (time.perf_counter() - start) * 1000)
         return primitive
 
+    def create_lazily(self) -> Primitive:
+        """Like `create`, but each program is compiled by the first call or bind that needs it."""
+        return Primitive(self, is_lazy=True)
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._problem_text(self.args)[1]}: {self.impl}>"
 

@@ -71,7 +71,9 @@ class _Built(NamedTuple):
 class Primitive:
     """Runs what its descriptor describes. One primitive serves many threads and streams."""
 
-    def __init__(self, descriptor: "Descriptor", cache_blob: bytes | None = None) -> None:
+    def __init__(
+        self, descriptor: "Descriptor", cache_blob: bytes | None = None, is_lazy: bool = False
+    ) -> None:
         ForkState.check()
         self.descriptor, settled = descriptor, descriptor._state
         self._check_call = descriptor._check_call
@@ -83,7 +85,7 @@ class Primitive:
         self._in_place = {*descriptor._in_place, *(n for n in args if n.startswith("post_op_"))}
         self._unbuildable: set[tuple[ProgramText, ...]] = set()
         binaries, origin = ({}, "") if cache_blob is None else read_blob(cache_blob)
-        for lowering in settled.lowerings:
+        for lowering in () if is_lazy else settled.lowerings:
             for variant in lowering.folded.variants():
                 self._build(lowering, variant, binaries)
         self._created = dict(self._built)
@@ -96,7 +98,7 @@ class Primitive:
     @property
     def impl(self) -> str:
         """The descriptor's kernel, or the one that took its place because it failed to build."""
-        return next(iter(self._built.values())).impl
+        return next((built.impl for built in self._built.values()), self.descriptor.impl)
 
     def execute(self, stream: Stream, wait_for: Events = None, **args: Any) -> Event:
         """Queues the work, after the events in `wait_for`. What it returns covers all of it."""
