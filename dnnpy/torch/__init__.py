@@ -1,5 +1,20 @@
-"""A stand-in for PyTorch's nn.Linear that runs on dnnpy, with float or quantized weights."""
+"""PyTorch's nn.Linear on dnnpy, with float or quantized weights."""
 
-from ._linear import Linear, replace_linears
+import importlib.util
+from typing import Any
 
-__all__ = ["Linear", "replace_linears"]
+from ._linear import Linear, warm_up
+from ._replace import replace_linears
+
+__all__ = ["Linear", "replace_linears", "warm_up"]
+if importlib.util.find_spec("transformers"):
+    __all__ += ["DnnpyConfig"]
+
+
+def __getattr__(name: str) -> Any:
+    """transformers is optional, and takes seconds to import."""
+    if name != "DnnpyConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._transformers import DnnpyConfig
+
+    return DnnpyConfig

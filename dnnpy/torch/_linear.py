@@ -1,281 +1,390 @@
-"""The layer, and the swap of a model's nn.Linear layers for it."""
+"""The layer."""
 
-import fnmatch
-import functools
-import threading
-from collections.abc import Sequence
+import copy
+import io
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import attrs
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .. import (
-    RUNTIME,
-    DType,
-    Engine,
-    Error,
-    FullyConnectedDesc,
-    InvalidArguments,
-    Memory,
-    MemoryDesc,
-    Primitive,
-    Stream,
-)
-from ..checkpoints import Checkpoint, FloatWeights, QuantizedWeights, quantize
+from .. import Descriptor, DType, Error, InvalidArguments, MemoryDesc, Stream, Unimplemented
+from ..checkpoints import QuantizedWeights
+from . import _ops
+from ._layout import Layout, parse, preferred
+from ._lazy_weight import LazyWeight
+from ._packing import pack, repack, unpack
+from ._places import Place, place_of, place_on
+from ._quantize import quantize
+from ._shard import take_inputs, take_outputs
+from ._weights import FLOATS, SCALES, VALUES, Weights, float_type, from_numpy, require_tensor
 
-_DTYPES = {torch.float32: DType.f32, torch.float16: DType.f16, torch.bfloat16: DType.bf16}
-_MOST_ROWS_KEPT = 16
-"""Decoding reuses each layer's small buffers; a prompt's large ones are freed after the call."""
+_METADATA_KEY = "dnnpy"
+_Stored = tuple[torch.Tensor, Layout, torch.Tensor | None]
+"""Packed bytes, their layout, and the order of the inputs."""
 
 
-class Linear(torch.nn.Module):  # type: ignore[misc]
-    """`x @ weight.T + bias` for host tensors, with the weights packed and frozen on the device.
+class Linear(torch.nn.Linear):  # type: ignore[misc]
+    """`x @ weight.T + bias`, with the weights packed and frozen on the device where they are.
 
     `dtype` is that of `x` and the result: by default a float weight's own, else float32.
     """
 
+    _packed: torch.Tensor
+    _input_order: torch.Tensor | None
+
     def __init__(
         self,
-        weight: torch.Tensor | QuantizedWeights,
+        weight: torch.Tensor | QuantizedWeights | Weights,
         bias: torch.Tensor | None = None,
         *,
         dtype: torch.dtype | None = None,
         stream: Stream | None = None,
     ) -> None:
-        super().__init__()
-        self._stream = _default_stream() if stream is None else stream
-        if not isinstance(self._stream, Stream):
+        torch.nn.Module.__init__(self)  # nn.Linear is a base so that peft knows the layer.
+        if not isinstance(stream, Stream | None):
             raise InvalidArguments(f"stream must be a dnnpy.Stream, not {type(stream).__name__}")
         self.dtype = getattr(weight, "dtype", torch.float32) if dtype is None else dtype
-        layer = _host_weights(weight, bias)
-        self.out_features, self.in_features = layer.shape
-        stored = _dtype_of("dtype", self.dtype)
-        dst, src = (MemoryDesc((RUNTIME, features), stored) for features in layer.desc.dims)
-        self.descriptor = FullyConnectedDesc(
-            self._stream.engine, src, layer.desc, dst, layer.bias_desc, layer.attr()
-        )
-        self._packed = layer.upload(self._stream, self.descriptor, src_is_reordered=True)
-        self._grouping: dict[str, Any] | None = None
-        if isinstance(layer, QuantizedWeights):
-            self._grouping = {"group_size": layer.group_size, "input_order": layer.input_order}
-        self._input_order = None if layer.input_order is None else torch.tensor(layer.input_order)
-        self._primitive = self.descriptor.create()
-        self._kept_call: _Call | None = None
-        self._lock = threading.Lock()
+        if isinstance(weight, QuantizedWeights):
+            if bias is not None and weight.bias is not None:
+                raise InvalidArguments("bias is given, but the quantized weights have their own")
+            bias = bias if weight.bias is None else from_numpy(weight.bias, DType.f32)
+            weight = Weights.from_host(weight)
+        elif not isinstance(weight, Weights):
+            weight = Weights.from_floats(weight)
+        values, order = weight.tensors[VALUES], weight.input_order
+        if stream is not None and not values.is_cpu:
+            raise InvalidArguments(
+                f"stream is for host tensors: leave it out, and on {values.device} the layer "
+                "follows torch's current stream"
+            )
+        self._stream, self._chosen = stream, None if stream is None else place_on(stream)
+        self._stream_number = self._chosen.number if self._chosen else 0
+        self.out_features = len(values)
+        self.in_features = values.shape[1] if order is None else int(order.max()) + 1
+        self._is_transposed, self._saves_weight = False, True
+        self.bias = None if bias is None else self._own_bias(bias, values.device)
+        self._store(*self._pack(weight), order)
+        if stream is not None:  # Others may yet be moved, so they compile when they are called.
+            self.descriptor.create()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        _require_host_tensor("input", input)
-        if input.dtype != self.dtype or input.shape[-1:] != (self.in_features,):
+        is_eager = not torch.compiler.is_compiling()
+        if not isinstance(input, torch.Tensor) or (
+            is_eager and (input.is_nested or input.layout != torch.strided)
+        ):
+            require_tensor("input", input)
+        dtype, device_type = self.dtype, "cuda" if input.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type) and input.dtype in FLOATS:
+            dtype = torch.get_autocast_dtype(device_type)
+            input = input.to(dtype)
+        if input.dtype != dtype or not input.ndim or input.size(-1) != self.in_features:
             raise InvalidArguments(
                 f"input is {input.dtype} {list(input.shape)}, but this layer was made for "
-                f"{self.dtype} [..., {self.in_features}]"
+                f"{dtype} [..., {self.in_features}]. To change a type, use .to() or autocast"
             )
-        if input.requires_grad and torch.is_grad_enabled():
-            return _WithInputGradient.apply(input, self)
-        return self._multiply(input)
+        buffers, bias = self._buffers, self._parameters.get("bias")
+        if buffers["_input_order"] is not None:
+            input = input.index_select(-1, buffers["_input_order"])
+        if is_eager and _is_unobserved(input, bias):
+            operator = _ops.linear  # Torch's dispatcher would take as long as the launch.
+        elif torch.is_grad_enabled():
+            operator = torch.ops.dnnpy.linear.default
+        else:
+            operator = torch.ops.dnnpy.linear.no_grad
+        return operator(input, buffers["_packed"], bias, self._layout, self._stream_number)
 
-    def _multiply(self, input: torch.Tensor) -> torch.Tensor:
-        result = input.new_empty((*input.shape[:-1], self.out_features))
-        rows = input.shape[:-1].numel()
-        if self._input_order is not None:
-            input = input.index_select(-1, self._input_order)
-        if result.numel():
-            with self._lock:
-                call = self._kept_call
-                if call is None or call.rows != rows:
-                    call = _Call(self._primitive, self._packed, rows)
-                    self._kept_call = call if rows <= _MOST_ROWS_KEPT else None
-                call.run(self._stream, input.contiguous(), result)
-        return result
-
-    @functools.cached_property
+    @property
     def weight(self) -> torch.Tensor:
-        """A float copy, fetched from the device on first use. Changes to it have no effect."""
-        return self._float_weight()
+        """The floats, computed when they are used. To change them, assign to it."""
+        if torch.compiler.is_compiling():
+            return self._floats()
+        like = self._packed.new_empty((), dtype=self.dtype)
+        like = like.expand(self.out_features, self.in_features)
+        return LazyWeight(like, self._floats, self._assign)
 
-    @functools.cached_property
-    def bias(self) -> torch.Tensor | None:
-        """A copy, like `weight`."""
-        bias = self._fetch("bias")
-        return None if bias is None else _to_torch(bias).to(self.dtype)
+    @property
+    def descriptor(self) -> Descriptor:
+        """What runs, on the present device."""
+        return self._describe(self.dtype)
 
-    def _fetch(self, name: str) -> Any:
-        return self._packed[name].numpy() if name in self._packed else None
+    def shard(self, dim: int, rank: int, world_size: int) -> "Linear":
+        """One of `world_size` equal parts of the outputs (`dim=0`) or of the inputs (`dim=1`).
 
-    def _stored_weight(self) -> torch.Tensor | QuantizedWeights:
-        if self._grouping is None:
-            return _to_torch(self._fetch("weights"))
-        names = ("weights", "weights_scales", "weights_zero_points")
-        return QuantizedWeights(*map(self._fetch, names), **self._grouping)
+        The results of the first kind are concatenated. Those of the second are summed, and so
+        only rank 0 keeps the bias.
+        """
+        if dim not in (0, 1) or rank not in range(world_size):
+            raise InvalidArguments(
+                f"dim={dim!r} must be 0 or 1, and rank={rank!r} from 0 to {world_size - 1}"
+            )
+        extent = (self.out_features, self.in_features)[dim]
+        if extent % world_size:
+            raise InvalidArguments(
+                f"{extent} {('outputs', 'inputs')[dim]} do not split into {world_size} equal parts"
+            )
+        start, stop = extent // world_size * rank, extent // world_size * (rank + 1)
+        bias = self.bias
+        if bias is not None:
+            bias = bias[start:stop] if dim == 0 else None if rank else bias
+        weights = (take_outputs, take_inputs)[dim](weights_of(self), start, stop)
+        stream = self._stream if self._packed.is_cpu else None
+        part = Linear(weights, bias, dtype=self.dtype, stream=stream)
+        part._is_transposed, part.training = self._is_transposed, self.training
+        return part
 
-    def _float_weight(self) -> torch.Tensor:
-        weight = self._stored_weight()
-        floats = _to_torch(weight.dequantize()) if isinstance(weight, QuantizedWeights) else weight
-        return floats.to(self.dtype)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Saves as nn.Linear does, so that a saved model is whole."""
-        destination[f"{prefix}weight"] = self._float_weight()
-        if self.bias is not None:
-            destination[f"{prefix}bias"] = self.bias
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._rebuilder(None), ()
-
-    def __deepcopy__(self, memo: Any) -> "Linear":
-        return self._rebuilder(self._stream)()
-
-    def _rebuilder(self, stream: Stream | None) -> "functools.partial[Linear]":
-        bias = self._fetch("bias")
-        arguments = self._stored_weight(), None if bias is None else _to_torch(bias)
-        return functools.partial(Linear, *arguments, dtype=self.dtype, stream=stream)
+    def reset_parameters(self) -> None:
+        """The weights are frozen."""
 
     def extra_repr(self) -> str:
+        impl = "" if self._packed.is_meta else f", impl={self.descriptor.impl}"
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"weights={self._packed['weights'].desc.dtype}, impl={self.descriptor.impl}"
+            f"weights={parse(self._layout).types[VALUES]}{impl}"
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self._assign(value)
+        elif name == "bias" and value is None:
+            self.register_parameter(name, None)
+        else:
+            super().__setattr__(name, value)
 
-class _Call:
-    """A layer bound to device buffers for one count of rows."""
+    def _own_bias(self, bias: torch.Tensor, device: torch.device) -> torch.nn.Parameter:
+        require_tensor("bias", bias)
+        float_type("bias's dtype", bias.dtype)
+        if bias.shape != (self.out_features,):
+            raise InvalidArguments(
+                f"bias has shape {list(bias.shape)}, but needs [{self.out_features}]"
+            )
+        return torch.nn.Parameter(bias.detach().to(device, self.dtype, copy=True), False)
 
-    def __init__(self, primitive: Primitive, packed: dict[str, Memory], rows: int) -> None:
-        self.rows = rows
-        engine, args = primitive.descriptor.engine, primitive.descriptor.args
-        self._src, self._dst = (
-            Memory(engine, MemoryDesc((rows, desc.dims[1]), desc.dtype))
-            for desc in (args["src"], args["dst"])
+    def _place(self, tensor: torch.Tensor) -> Place:
+        return place_of(tensor.device, self._stream_number)
+
+    def _describe(self, dtype: torch.dtype) -> Descriptor:
+        bias = None if self.bias is None else MemoryDesc(self.bias.shape, FLOATS[self.bias.dtype])
+        place, layout = self._place(self._packed), parse(self._layout)
+        return _ops.lazy_primitive(place, layout, FLOATS[dtype], bias).descriptor
+
+    def _pack(self, weights: Weights) -> tuple[torch.Tensor, Layout]:
+        return pack(self._place(weights.tensors[VALUES]), weights, float_type("dtype", self.dtype))
+
+    def _store(self, packed: torch.Tensor, layout: Layout, order: torch.Tensor | None) -> None:
+        # Not as non-persistent buffers, which transformers empties after loading a model.
+        self.register_buffer("_packed", packed)
+        self.register_buffer("_input_order", order)
+        self._layout = layout.text
+
+    def _suited(self, packed: torch.Tensor, layout: Layout, order: torch.Tensor | None) -> _Stored:
+        """In the layout that suits their device."""
+        if not packed.is_meta:
+            place = self._place(packed)
+            best = preferred(layout, place.engine, FLOATS[self.dtype])
+            packed, layout = repack(place, packed, layout, best), best
+        return packed, layout, None if order is None else order.to(packed.device)
+
+    def _floats(self) -> torch.Tensor:
+        stored = self._packed, self._layout, self._input_order
+        shape = self.out_features, self.in_features
+        return _floats_of(*stored, shape, self.dtype, self._stream_number)
+
+    def _assign(self, weight: torch.Tensor, device: torch.device | None = None) -> None:
+        """Rounds new floats to this layer's type and groups."""
+        require_tensor("weight", weight)
+        if weight.shape != (shape := (self.out_features, self.in_features)):
+            raise InvalidArguments(
+                f"weight has shape {list(weight.shape)}, but needs {list(shape)}"
+            )
+        weight, layout = weight.detach().to(device or self._packed.device), parse(self._layout)
+        if self._packed.device == weight.device and torch.equal(weight, self._floats()):
+            return  # Rounding them again would move them.
+        if SCALES in layout.types:
+            weights = quantize(weight, layout.types[VALUES], layout.group_size)
+        else:
+            weights = Weights.from_floats(weight.to(self.dtype))
+        self._overwrite(*self._pack(weights), None)
+
+    def _overwrite(self, packed: torch.Tensor, layout: Layout, order: torch.Tensor | None) -> None:
+        """In place if it can, since a CUDA graph may hold the address."""
+        old = self._packed
+        is_alike = layout.text == self._layout and order is None and self._input_order is None
+        if is_alike and old.is_cuda and old.device == packed.device and not old.is_inference():
+            packed = old.copy_(packed)
+        self._store(packed, layout, order)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
+        """Behind `.to()`, `.cuda()` and `.half()`. The best layout depends on device and type."""
+        packed, layout = self._packed, parse(self._layout)
+        probe = fn(packed.new_empty(0, dtype=self.dtype))
+        float_type("a dnnpy layer's dtype", probe.dtype)
+        if not probe.is_meta:
+            self._place(probe)
+        if probe.dtype != self.dtype and SCALES not in layout.types and not packed.is_meta:
+            floats = Weights.from_floats(self._floats().to(probe.dtype))
+            self._store(*self._pack(floats), None)
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            is_safe = tensor.is_floating_point() or fn(tensor.new_empty(0)).dtype == tensor.dtype
+            return fn(tensor) if is_safe else tensor.to(probe.device)  # As `.type()` casts all.
+
+        super()._apply(convert, recurse)
+        self.dtype, order = probe.dtype, self._input_order
+        if packed.is_meta and order is not None:  # `to_empty` must leave valid indices.
+            order = torch.arange(len(order), device=probe.device) % self.in_features
+        self._store(*self._suited(self._packed, parse(self._layout), order))
+        return self
+
+    def _portable(self) -> dict[str, Any]:
+        """Row-major and on the host. The layout's text carries the version."""
+        packed, layout, order = self._packed, parse(self._layout), self._input_order
+        plain = repack(self._place(packed), packed, layout, layout.plain())
+        return {
+            "packed": plain.to("cpu", copy=True),
+            "layout": layout.plain().text,
+            "input_order": None if order is None else order.cpu(),
+        }
+
+    def _unfold(self, portable: dict[str, Any], device: torch.device) -> _Stored:
+        packed = portable["packed"].to(device, copy=True)
+        return self._suited(packed, parse(portable["layout"]), portable["input_order"])
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Saves as the replaced layer did. The codes ride along, so that loading is exact."""
+        if self._saves_weight and not self._packed.is_meta:
+            weight = self._floats().cpu()
+            metadata = getattr(destination, "_metadata", None)
+            if SCALES in parse(self._layout).types and metadata is not None:
+                metadata.setdefault(prefix[:-1], {})[_METADATA_KEY] = self._portable()
+        else:
+            shape = self.out_features, self.in_features
+            weight = torch.empty(shape, dtype=self.dtype, device="meta")
+        destination[f"{prefix}weight"] = weight.T.contiguous() if self._is_transposed else weight
+        if self.bias is not None:
+            destination[f"{prefix}bias"] = self.bias if keep_vars else self.bias.detach()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key, missing, unexpected = f"{prefix}weight", list[str](), list[str]()
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs
         )
-        self._bound = primitive.bind(src=self._src, dst=self._dst, **packed)
-
-    def run(self, stream: Stream, input: torch.Tensor, result: torch.Tensor) -> None:
-        self._src.write(stream, input.view(self._src.desc.dims), blocking=False)
-        self._bound(stream)
-        result.copy_(_to_torch(self._dst.numpy()).view_as(result))
-
-
-class _WithInputGradient(torch.autograd.Function):  # type: ignore[misc]
-    """Without it, the layers before a Linear would silently stop learning."""
-
-    @staticmethod
-    def forward(context: Any, input: torch.Tensor, layer: Linear) -> torch.Tensor:
-        context.layer = layer
-        return layer._multiply(input)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient @ context.layer.weight, None
-
-
-def replace_linears(
-    model: torch.nn.Module,
-    weights: str | Checkpoint | None = None,
-    group_size: int | None = 128,
-    *,
-    skip: Sequence[str] = (),
-    stream: Stream | None = None,
-) -> list[str]:
-    """Swaps the nn.Linear layers inside `model` for Linear, all or none, and returns their names.
-
-    `weights` is None to keep their floats, a type to quantize them to, or a Checkpoint whose
-    quantized layers take their places. `skip` holds shell patterns of names to leave alone.
-    """
-    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
-        raise InvalidArguments(
-            f"model must be a torch.nn.Module that contains layers, not {type(model).__name__}"
-        )
-    modules = model.named_modules(remove_duplicate=False)
-    # A subclass may compute something else.
-    found = {name: module for name, module in modules if type(module) is torch.nn.Linear}
-    if isinstance(weights, Checkpoint):
-        if not weights.layers:
-            raise InvalidArguments(f"{weights} has no quantized layers")
-        if strangers := [name for name in weights.layers if name not in found]:
-            raise InvalidArguments(f"{weights} has layer {strangers[0]!r}, but the model does not")
-    chosen = dict(found)
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        if not (matches := fnmatch.filter(found, pattern)):
-            raise InvalidArguments(f"skip={pattern!r} matches the name of no nn.Linear")
-        chosen = {name: module for name, module in chosen.items() if name not in matches}
-    replacements = {}
-    for name, module in chosen.items():
+        missing_keys += (name for name in missing if name.removeprefix(prefix) not in self._buffers)
+        unexpected_keys += (name for name in unexpected if name != key)
+        if key not in state_dict:
+            missing_keys.append(key)
+            return
         try:
-            if module not in replacements:
-                replacements[module] = _replacement(name, module, weights, group_size, stream)
+            self._load(state_dict[key], local_metadata.get(_METADATA_KEY))
         except Error as error:
-            raise type(error)(f"{name}: {error}") from error.__cause__
-    for name, module in chosen.items():
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, replacements[module])
-    return list(chosen)
+            error_msgs.append(f"{key}: {error}")
+
+    def _load(self, weight: torch.Tensor, portable: dict[str, Any] | None) -> None:
+        require_tensor("weight", weight)
+        device = weight.device if self._packed.is_meta else self._packed.device
+        weight = weight.T if self._is_transposed else weight
+        shape = self.out_features, self.in_features
+        is_quantized = SCALES in parse(self._layout).types
+        if portable and is_quantized and weight.shape == shape and weight.dtype in FLOATS:
+            packed, layout, order = self._unfold(portable, device)
+            floats = _floats_of(
+                packed, layout.text, order, shape, weight.dtype, self._stream_number
+            )
+            if torch.equal(floats, weight.to(device)):  # Else the caller has edited them.
+                self._overwrite(packed, layout, order)
+                return
+        self._assign(weight, device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__(), _stream=None, _chosen=None, _stream_number=0)
+        state["_buffers"] = dict(self._buffers, _packed=None, _input_order=None)
+        # As bytes, since torch.load may fill tensors only after __setstate__. `device` is an
+        # empty tensor, so that map_location applies.
+        torch.save(self._portable(), stored := io.BytesIO())
+        own = {"version": 1, "weights": stored.getvalue(), "device": self._packed.new_empty(0)}
+        return state | {_METADATA_KEY: own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = state.pop(_METADATA_KEY)
+        if own["version"] != 1:
+            raise Unimplemented(
+                f"this layer was pickled in version {own['version']}, but this release reads "
+                "version 1: upgrade dnnpy"
+            )
+        super().__setstate__(state)
+        portable = torch.load(io.BytesIO(own["weights"]), weights_only=True)
+        self._store(*self._unfold(portable, own["device"].device))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Linear":
+        twin = memo[id(self)] = Linear.__new__(type(self))
+        memo |= {id(self._stream): self._stream, id(self._chosen): self._chosen}
+        twin.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
+        return twin
 
 
-def _replacement(
-    name: str, module: Any, weights: Any, group_size: int | None, stream: Stream | None
-) -> Linear:
-    if module._forward_hooks or module._forward_pre_hooks:
-        raise InvalidArguments("it has forward hooks, which would be lost: remove them, or skip it")
-    weight, bias = module.weight, module.bias
-    if isinstance(weights, Checkpoint):
-        if name in weights.layers:
-            weight, bias = weights.layer(name), None
-            if weight.shape != module.weight.shape:
-                raise InvalidArguments(
-                    f"its weight is {list(module.weight.shape)}, but {weights} has {weight}"
-                )
-    elif weights is not None:
-        weight = quantize(_to_numpy("weight", weight), weights, group_size)
-    layer = Linear(weight, bias, dtype=module.weight.dtype, stream=stream)
-    layer.train(module.training)
-    return layer
+def _floats_of(
+    packed: torch.Tensor, layout: str, order: Any, shape: Any, dtype: torch.dtype, stream: int
+) -> torch.Tensor:
+    floats = torch.ops.dnnpy.dequantize(packed, layout, dtype, stream)
+    return floats if order is None else floats.new_zeros(shape).index_add_(1, order, floats)
 
 
-def _host_weights(weight: Any, bias: torch.Tensor | None) -> FloatWeights | QuantizedWeights:
-    bias_values = None if bias is None else _to_numpy("bias", bias)
-    if not isinstance(weight, QuantizedWeights):
-        values = _to_numpy("weight", weight)
-        if values.ndim != 2:
-            raise InvalidArguments(f"weight has shape {list(values.shape)}, but needs [OC, IC]")
-        return FloatWeights(values, bias=bias_values)
-    if bias is not None and weight.bias is not None:
-        raise InvalidArguments("bias is given, but the quantized weights have their own")
-    return weight if bias is None else attrs.evolve(weight, bias=bias_values)
+def _is_unobserved(input: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """By autograd, a tracer, a mode or a subclass."""
+    needs_gradient = input.requires_grad or (bias is not None and bias.requires_grad)
+    return type(input) is torch.Tensor and not (
+        (needs_gradient and torch.is_grad_enabled())
+        or input.is_meta
+        or is_in_torch_dispatch_mode()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
-@functools.cache
-def _default_stream() -> Stream:
-    return Stream(Engine.default())
+def warm_up(model: torch.nn.Module, rows: Iterable[int] | None = None) -> None:
+    """Compiles now what the layers need for inputs of these numbers of rows, or of any number."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArguments(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    counts = None if rows is None else list(rows) if isinstance(rows, Iterable) else [rows]
+    if not all(isinstance(count, int) and count >= 0 for count in counts or ()):
+        raise InvalidArguments(f"rows={rows!r} must list whole numbers, from 0")
+    for layer in (module for module in model.modules() if isinstance(module, Linear)):
+        packed, dtype = layer._packed, layer.dtype
+        if torch.is_autocast_enabled(packed.device.type):
+            dtype = torch.get_autocast_dtype(packed.device.type)
+        if counts is None:
+            layer._describe(dtype).create()
+        for count in counts or ():
+            layer.forward(packed.new_zeros((count, layer.in_features), dtype=dtype))
 
 
-def _dtype_of(name: str, dtype: Any) -> DType:
-    if dtype not in _DTYPES:
-        raise InvalidArguments(f"{name} is {dtype!r}, not one of {', '.join(map(str, _DTYPES))}")
-    return _DTYPES[dtype]
+def weights_of(layer: Linear) -> Weights:
+    weights = unpack(layer._place(layer._packed), layer._packed, parse(layer._layout))
+    return weights._replace(input_order=layer._input_order)
 
 
-def _require_host_tensor(name: str, tensor: Any) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise InvalidArguments(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
-        raise InvalidArguments(
-            f"{name} must be dense and on the cpu, but is {tensor.layout} on {tensor.device}"
-        )
+def mark_transposed(layer: Linear) -> None:
+    """Its state has the weight as [IC, OC], like the Conv1D that it replaces."""
+    layer._is_transposed = True
 
 
-def _to_numpy(name: str, tensor: torch.Tensor) -> NDArray[Any]:
-    _require_host_tensor(name, tensor)
-    dtype = _dtype_of(f"{name}'s dtype", tensor.dtype)
-    return _bits(tensor).view(dtype.numpy)
+def is_transposed(layer: Linear) -> bool:
+    return layer._is_transposed
 
 
-def _bits(tensor: torch.Tensor) -> NDArray[Any]:
-    """Shares the tensor's memory, as integers: torch cannot hand numpy a bfloat16."""
-    integers = torch.int32 if tensor.itemsize == 4 else torch.int16
-    return np.asarray(tensor.detach().resolve_neg().view(integers).numpy())
+def set_saves_weight(layer: Linear, saves: bool) -> None:
+    """Without it, `state_dict()` has a meta tensor for the weight, and costs nothing."""
+    layer._saves_weight = saves
 
 
-def _to_torch(array: NDArray[Any]) -> torch.Tensor:
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+def has_input_order(layer: Linear) -> bool:
+    return layer._input_order is not None

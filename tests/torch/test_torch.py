@@ -12,7 +12,7 @@ import dnnpy as dnn
 from dnnpy.checkpoints import Checkpoint, from_gptq, quantize
 
 torch = pytest.importorskip("torch")
-from dnnpy.torch._linear import Linear, replace_linears  # noqa: E402
+from dnnpy.torch import Linear, replace_linears  # noqa: E402
 
 nn = torch.nn
 

@@ -1,0 +1,265 @@
+"""dnnpy as one of transformers' quantizers."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
+from transformers.quantizers import (
+    AutoHfQuantizer,
+    HfQuantizer,
+    register_quantization_config,
+    register_quantizer,
+)
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .. import DType, Error, InvalidArguments, Unimplemented
+from ..checkpoints import Checkpoint
+from ._formats import whole_groups
+from ._linear import Linear, set_saves_weight
+from ._quantize import checked_type, quantize
+from ._replace import by_outputs, find_layers, naming, read_layer, stand_in, without
+from ._saving import standard_form
+from ._weights import FAST_GROUP, FLOATS
+
+_METHOD = "dnnpy"
+_PACKED_NAMES = ("qweight", "weight_packed")
+_SKIP = ". To keep its floats, name it in DnnpyConfig's skip"
+
+
+class DnnpyConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """The `quantization_config` of `from_pretrained`. A quantized checkpoint keeps its own types.
+
+    `weights` is the layers' type, and `head` that of the output layer: None keeps its floats.
+    `skip` holds shell patterns of other layers that keep theirs.
+    """
+
+    def __init__(
+        self,
+        weights: str = "u4",
+        group_size: int | None = 128,
+        *,
+        head: str | None = None,
+        skip: Sequence[str] = (),
+    ) -> None:
+        self.quant_method = _METHOD
+        self.weights = str(checked_type(weights, group_size))
+        self.group_size = None if group_size is None else int(group_size)
+        self.head = None if head is None else str(checked_type(head, group_size))
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        if not all(isinstance(pattern, str) for pattern in self.skip):
+            raise InvalidArguments(f"skip={skip!r} must list patterns of layers' names")
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        settings = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(settings, *arguments, **options)
+
+
+class _Quantizer(HfQuantizer):  # type: ignore[misc]
+    """Each layer is swapped when the loader has put its weight on its device, and not before.
+
+    So one layer's floats exist at a time, and a layer that the files lack stays trainable.
+    """
+
+    is_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: DnnpyConfig, pre_quantized: bool = False) -> None:
+        # The loader calls a quantizer for each tensor only if it takes them to be floats.
+        super().__init__(quantization_config, pre_quantized=False)
+        self._reads_codes = pre_quantized
+        self._checkpoint: Checkpoint | None = None
+        self._types: dict[str, str] = {}
+        """Of the layers to quantize."""
+        self._sources: dict[str, str] = {}
+        """For the layers that the checkpoint has quantized, their names in it."""
+        self._triggers: dict[str, str] = {}
+        """For each tensor whose arrival swaps a layer, that layer."""
+        self._failure: Error | None = None
+
+    def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
+        if not isinstance(device_map, dict):
+            return
+        kinds = {
+            part: "cuda" if isinstance(device, int) else str(device).partition(":")[0]
+            for part, device in device_map.items()
+        }
+        allowed = "cuda" if "cuda" in kinds.values() else "cpu"
+        for layer in self._triggers.values():
+            holders = [p for p in kinds if not p or f"{layer}.".startswith(f"{p}.")]
+            if holders and (kind := kinds[max(holders, key=len)]) != allowed:
+                raise Unimplemented(
+                    f"{layer}: device_map puts it on {kind!r}, but dnnpy's layers must be all on "
+                    f"'cuda' or all on 'cpu'. Change device_map or max_memory{_SKIP}"
+                )
+
+    def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
+        return param_name in self._triggers
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        layer, _, part = param_name.rpartition(".")
+        if part != "weight" or not (layer in self._types or layer in self._sources):
+            return float(param.element_size())
+        config = self.quantization_config
+        bits = DType(self._types.get(layer, config.weights)).bits
+        size = param.shape[-1] if config.group_size in (None, -1) else config.group_size
+        return float(bits / 8 + (2 + bits / 8) / size)
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Swap(self.swap)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        state, model.config.quantization_config = standard_form(model)
+        return state, {}
+
+    def swap(self, model: Any, key: str, tensor: torch.Tensor, missing_keys: set[str]) -> bool:
+        """Whether the tensor was taken. An error waits, as the loader would hide its message."""
+        if (name := self._triggers.get(key)) is None:
+            return False
+        missing_keys -= {key, f"{name}.weight"}
+        module = model.get_submodule(name)
+        try:
+            if not self._failure:
+                layer = self._layer(name, module, tensor)
+                set_saves_weight(layer, False)  # accelerate asks for the state many times.
+                model.set_submodule(name, layer)
+        except Error as error:
+            self._failure = error
+        return True
+
+    def _layer(self, name: str, module: Any, tensor: torch.Tensor) -> Linear:
+        if self._checkpoint and name in self._sources:
+            with naming(name):
+                source = self._sources[name]
+                weights, bias = read_layer(module, self._checkpoint, source, tensor.device)
+                layer = stand_in(module, weights, bias, dtype=module.weight.dtype)
+        else:
+            with naming(name, _SKIP):
+                floats, size = by_outputs(module, tensor), self.quantization_config.group_size
+                weights = quantize(floats, self._types[name], size)
+                if math.gcd(weights.group_size, floats.shape[1]) % FAST_GROUP == 0:
+                    weights = whole_groups(weights)  # As it is saved, so that it sums alike.
+                layer = stand_in(module, weights, dtype=module.weight.dtype)
+        if module.bias is not None:  # It may be tied, or still to be loaded.
+            layer.bias = module.bias
+        return layer
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise Unimplemented(
+                "transformers cannot shard dnnpy's layers: load without distributed_config, and "
+                "split them with Linear.shard"
+            )
+        layers = find_layers(model)
+        if self._reads_codes:
+            self._plan_reading(model, layers, options["checkpoint_files"])
+        self._plan_quantizing(model, layers)
+        for name in self._triggers.values():
+            if (dtype := layers[name].weight.dtype) not in FLOATS:
+                raise InvalidArguments(
+                    f"{name}: its dtype is {dtype}: load the model as one of "
+                    f"{', '.join(map(str, FLOATS))}"
+                )
+        self.validate_environment(device_map=options.get("device_map"))
+
+    def _plan_quantizing(self, model: Any, layers: dict[str, Any]) -> None:
+        config, head = self.quantization_config, model.get_output_embeddings()
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        in_fp32 = {
+            *(model._keep_in_fp32_modules or ()),
+            *(model._keep_in_fp32_modules_strict or ()),
+        }
+        chosen = without(layers, config.skip)
+        if stored := [name for name in self._sources if name not in chosen]:
+            raise InvalidArguments(f"{stored[0]}: skip names it, but it is stored quantized")
+        if config.head and head not in layers.values():
+            raise InvalidArguments(f"head={config.head!r}, but the model has no output layer")
+        for name, module in chosen.items():
+            is_tied = f"{name}.weight" in tied
+            if module is head and config.head and is_tied:
+                raise InvalidArguments(
+                    f"{name}: it shares its weight with the embedding: leave head=None"
+                )
+            is_sensitive = any(f".{part}." in f".{name}." for part in in_fp32)
+            is_left = is_tied or is_sensitive or self._reads_codes
+            dtype = config.head if module is head else None if is_left else config.weights
+            if dtype and name not in self._sources:
+                self._types[name], self._triggers[f"{name}.weight"] = dtype, name
+
+    def _plan_reading(self, model: Any, layers: dict[str, Any], files: list[str] | None) -> None:
+        if not files or not files[0].endswith(".safetensors"):
+            raise Unimplemented("a quantized checkpoint must be in .safetensors files")
+        self._checkpoint = checkpoint = Checkpoint(Path(files[0]).parent if files[1:] else files[0])
+        if not checkpoint.layers:
+            raise Unimplemented(
+                f"{checkpoint} has no layers in GPTQ's, AWQ's or compressed-tensors' packed "
+                "format: load it without DnnpyConfig, or start from the float model"
+            )
+        state, transforms = model.state_dict(), get_model_conversion_mapping(model)
+        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        converters = [t for t in transforms if not isinstance(t, WeightRenaming)]
+        stored, consumed = set(checkpoint.names), set()
+        for source in checkpoint.layers:
+            key, converter = rename_source_key(
+                f"{source}.weight", renamings, converters, model.base_model_prefix, state
+            )
+            if key not in state:
+                continue  # transformers reports it as unexpected.
+            if converter or (name := key.removesuffix(".weight")) not in layers:
+                raise Unimplemented(
+                    f"{source}: it is stored quantized, but the model keeps it in {key}, which "
+                    "is not the weight of one nn.Linear: load it without DnnpyConfig"
+                )
+            # An empty parameter has the loader find the layer's device, and count it in its bar.
+            part = next(part for part in _PACKED_NAMES if f"{source}.{part}" in stored)
+            layers[name].register_parameter(part, torch.nn.Parameter(torch.empty(0, device="meta")))
+            self._sources[name], self._triggers[f"{name}.{part}"] = source, name
+            model.all_tied_weights_keys.pop(key, None)
+            consumed |= {source, name}
+        # Checkpoint reads or refuses their other tensors.
+        others = rf"(^|\.)({'|'.join(map(re.escape, sorted(consumed)))})\.\w+$"
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, others}
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
+        self._checkpoint = None  # Its open files cannot be copied or pickled.
+        if self._failure:
+            raise self._failure
+        for name in self._triggers.values():
+            if isinstance(layer := model.get_submodule(name), Linear):
+                set_saves_weight(layer, True)
+                layer.requires_grad_(False)
+
+
+class _Swap(ConversionOps):  # type: ignore[misc]
+    def __init__(self, swap: Any) -> None:
+        self._swap = swap
+
+    def convert(
+        self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **options: Any
+    ) -> dict[str, Any]:
+        """Returns the tensors that the loader must still place."""
+        return {
+            key: value
+            for key, value in input_dict.items()
+            if not self._swap(
+                model, key, value[0] if isinstance(value, list) else value, missing_keys
+            )
+        }
+
+
+def _merge(stored: Any, given: Any, merge: Any = AutoHfQuantizer.merge_quantization_configs) -> Any:
+    """transformers refuses to load one method's checkpoint with another's, and has no hook."""
+    return given if isinstance(given, DnnpyConfig) else merge(stored, given)
+
+
+register_quantization_config(_METHOD)(DnnpyConfig)
+register_quantizer(_METHOD)(_Quantizer)
+AutoHfQuantizer.merge_quantization_configs = staticmethod(_merge)
