@@ -43,6 +43,14 @@ INLINE uint4 load_streaming(global const void* from) {
     return (uint4)(x, y, z, w);
 }
 
+// For data that another work-group of this launch wrote; zeros if it does not exist.
+INLINE uint4 load_coherent(global const void* from, bool exists) {
+    uint x = 0, y = 0, z = 0, w = 0;
+    __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                     : "+r"(x), "+r"(y), "+r"(z), "+r"(w) : "l"(from), "r"((uint)exists) : "memory");
+    return (uint4)(x, y, z, w);
+}
+
 // Copies `size` bytes to shared memory, and fills up to 16 with zeros.
 INLINE void copy_async(uint to, global const void* from, int size) {
     __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

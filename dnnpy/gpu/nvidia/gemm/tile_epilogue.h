@@ -5,8 +5,9 @@
 // The including file defines CHUNKS, the steps CHUNK_STEP_M and CHUNK_STEP_N between chunks, and
 // `stage_chunk`, which writes one chunk at `chunk_offset`s.
 //
-// With split K, the splits own the runs in turn. A warp publishes the runs that others own (split_k.h),
-// keeps its own in shared memory, and adds the others' sums to those, always in the same order.
+// With split K, the splits own the runs in turn. A warp leaves those that others own in the
+// scratchpad, keeps its own in shared memory, meets the other splits (split_k.h), and adds their sums
+// to its own, always in the same order.
 
 #include "gpu/nvidia/gemm/split_k.h"
 
@@ -69,30 +70,21 @@ INLINE bool run_exists(PARAMS, Work work, int2 corner, int lane, int run) {
 #define place_of(split, run) (((split) * RUNS + (run)) * 64)
 
 // Goes through this split's runs, and for each through the other splits.
-INLINE void add_other_splits(PARAMS, global uint4* partials, local sum_t4* kept, Work work, int2 corner) {
+INLINE void add_other_splits(PARAMS, global const sum_t4* partials, local sum_t4* kept, Work work, int2 corner) {
     int run = work.split, other = 0;
     NO_UNROLL while (run < RUNS) {
         const int lane = fresh_lane();
-        uint places[PARTIALS_AT_ONCE], exists = 0, is_last = 0;
+        uint8 words[PARTIALS_AT_ONCE];
+        uint exists = 0, is_last = 0;
         UNROLL for (int i = 0; i < PARTIALS_AT_ONCE; i++) {
-            places[i] = place_of(other + (other >= work.split), run);
-            exists |= run_exists(ARGS, work, corner, lane, run) << i;
+            global const sum_t4* from = partials + place_of(other + (other >= work.split), run);
+            const bool is_sent = run_exists(ARGS, work, corner, lane, run);
+            words[i] = (uint8)(load_coherent(from, is_sent), load_coherent(from + 32, is_sent));
+            exists |= is_sent << i;
             if (++other == SPLITS - 1) other = 0, run += SPLITS, is_last |= 1 << i;
         }
-        uint8 words[PARTIALS_AT_ONCE];
-        uint4 least;
-        do {
-            UNROLL for (int i = 0; i < PARTIALS_AT_ONCE; i++)
-                words[i] = (uint8)(peek_partial4(partials + places[i], exists >> i & 1),
-                                   peek_partial4(partials + places[i] + 32, exists >> i & 1));
-            least = 1;
-            UNROLL for (int i = 0; i < PARTIALS_AT_ONCE; i++) least = min(least, min(words[i].lo, words[i].hi));
-        } while (!min(min(least.x, least.y), min(least.z, least.w)));
         UNROLL for (int i = 0; i < PARTIALS_AT_ONCE; i++) {
-            if (exists >> i & 1) {
-                kept[0] += take_partial4(partials + places[i], words[i].lo);
-                kept[32] += take_partial4(partials + places[i] + 32, words[i].hi);
-            }
+            if (exists >> i & 1) kept[0] += as_sum_t4(words[i].lo), kept[32] += as_sum_t4(words[i].hi);
             kept += (is_last >> i & 1) * 64;
         }
     }
@@ -121,7 +113,8 @@ INLINE void fetch_chunk(PARAMS, Sides sides[RUNS_PER_CHUNK], Work work, int top,
 INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, local uchar* keep, Work work, int warp,
                         int2 corner) {
     if (corner.x >= M || corner.y >= N) return;
-    global uint4* partials = (global uint4*)split_k_ptr + (work.slot * WARPS + warp) * SPLITS * RUNS * 64 + get_local_id(0) % 32;
+    const int slot = work.slot * WARPS + warp;
+    global sum_t4* partials = (global sum_t4*)partial_ptr + slot * SPLITS * RUNS * 64 + get_local_id(0) % 32;
     local sum_t4* kept = (local sum_t4*)keep + get_local_id(0) % 32;
     Sides sides[RUNS_PER_CHUNK];
     if (work.splits == 1) fetch_chunk(ARGS, sides, work, corner.x, corner.y);
@@ -145,11 +138,9 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, local u
         if (work.splits > 1) {
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
                 const uint run = chunk * RUNS_PER_CHUNK + i, earlier = run / (uint)SPLITS;
-                const bool is_own = run - earlier * SPLITS == work.split;
-                const bool is_sent = !is_own && run_exists(ARGS, work, corner, lane, run);
-                publish_partial4(partials + place_of(work.split, run), runs[i].lo, is_sent);
-                publish_partial4(partials + place_of(work.split, run) + 32, runs[i].hi, is_sent);
-                if (is_own) kept[64 * earlier] = runs[i].lo, kept[64 * earlier + 32] = runs[i].hi;
+                global sum_t4* to = partials + place_of(work.split, run);
+                if (run - earlier * SPLITS == work.split) kept[64 * earlier] = runs[i].lo, kept[64 * earlier + 32] = runs[i].hi;
+                else if (run_exists(ARGS, work, corner, lane, run)) to[0] = runs[i].lo, to[32] = runs[i].hi;
             }
         } else if (is_whole(work, top, left)) {
             dst_t8 results[RUNS_PER_CHUNK];
@@ -163,6 +154,7 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, local u
         }
     }
     if (work.splits > 1) {
+        meet_splits(split_k_ptr + slot * MAX_SPLITS * MAX_SPLITS, work.split, SPLITS);
         add_other_splits(ARGS, partials, kept, work, corner);
         finish_own_runs(ARGS, kept, work, corner);
     }

@@ -10,6 +10,7 @@ from ...._codegen.problem import GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
+from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, round_up
 from ...._core.memory_desc import MemoryDesc
 from . import packed, tiles
@@ -18,6 +19,8 @@ from .repack import copy_launches
 from .tiles import Schedule, Tile
 
 _FEW_ROWS = 8
+_WORDS_PER_SPLIT_TILE = 8 * 8**2
+"""Up to 8 warps each meet up to 8 splits; see split_k.h."""
 
 
 class TiledKernel(TunableGemm[Tile]):
@@ -74,7 +77,8 @@ def declare_tiles(
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
     sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
-    source.split_k_workspace(lambda p: schedule(p).split_count * sums)
+    source.scratch("partial", DType.f32, lambda p: schedule(p).split_count * sums)
+    source.split_k_workspace(lambda p: schedule(p).split_tiles * _WORDS_PER_SPLIT_TILE)
     source.late_code(fetching_epilogue_source(problem))
     return lambda p: schedule(p).whole_tiles + schedule(p).split_count
 
