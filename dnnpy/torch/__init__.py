@@ -3,12 +3,15 @@
 import importlib.util
 from typing import Any
 
+from . import _attention_interface
+from ._attention import scaled_dot_product_attention
 from ._linear import Linear, warm_up
 from ._replace import replace_linears
 
-__all__ = ["Linear", "replace_linears", "warm_up"]
+__all__ = ["Linear", "replace_linears", "scaled_dot_product_attention", "warm_up"]
 if importlib.util.find_spec("transformers"):
     __all__ += ["DnnpyConfig"]
+    _attention_interface.register()
 
 
 def __getattr__(name: str) -> Any:
