@@ -1,6 +1,7 @@
 """NVIDIA's compute-sanitizer watches every kernel that runs on its GPUs, under the CUDA runtime."""
 
 import gc
+import re
 import shutil
 
 import pytest
@@ -50,6 +51,7 @@ def test_no_kernel_strays(tmp_path, family):
     output = under_memcheck(f"run_every_kernel({problems}, {family!r})", tmp_path)
     assert "ERROR SUMMARY: 0 errors" in output
     kernels = {each.name for each in gc.get_objects() if issubclass(type(each), Kernel)}
+    kernels = {name for name in kernels if not re.search(":(cpu_|serial)", name)}  # Not for GPUs.
     assert set(output.split()) >= {name for name in kernels if name.startswith(family)}
 
 

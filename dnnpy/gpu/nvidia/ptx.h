@@ -115,13 +115,13 @@ INLINE float2 split_pair(uint pair) {
 typedef int sum_t;
 typedef int4 sum_t4;
 typedef int8 sum_t8;
-#define as_sum_t4 as_int4
+#define as_sum_t8 as_int8
 #define SUM_REGISTER "+r"
 #else
 typedef float sum_t;
 typedef float4 sum_t4;
 typedef float8 sum_t8;
-#define as_sum_t4 as_float4
+#define as_sum_t8 as_float8
 #define SUM_REGISTER "+f"
 #endif
 

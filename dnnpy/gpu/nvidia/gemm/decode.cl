@@ -35,6 +35,6 @@ kernel __attribute__((reqd_work_group_size(SLICES * COLUMNS, 1, 1))) void decode
     local SliceMemory shared[SLICES] __attribute__((aligned(128)));
     const Work work = find_work(ARGS);
     float sums[FRAGMENTS][8] = {};
-    mainloop(ARGS, sums, work, shared[(int)own_slice()].tokens);
+    mainloop(ARGS, sums, work, shared[work.slice].tokens);
     finish_tile(ARGS, sums, shared, work);
 }

@@ -29,9 +29,9 @@ INLINE void add_other_splits(PARAMS, float totals[RESULTS], global uint* partial
 }
 
 INLINE void finish_tile(PARAMS, const float sums[FRAGMENTS][8], local SliceMemory* shared, Work work) {
-    const int lane = get_local_id(0) % 32, slice = own_slice(), column = own_column();
+    const int lane = get_local_id(0) % 32, slice = work.slice, column = work.member;
     const int b = work.b, m = work.m + slice, n = work.column;
-    const int rows = n < N ? min(TOKENS, M - work.m) - slice : 0;
+    const int rows = work.rows;
     UNROLL for (int o = 0; o < FRAGMENTS; o++)
         UNROLL for (int e = 0; e < 2; e++) {
             const float* sum = sums[o] + e;

@@ -30,11 +30,8 @@
 #include "gpu/nvidia/gemm/mma_loader.h"
 #include "gpu/nvidia/gemm/mma_mainloop.h"
 
-#define EPILOGUE_BYTES (4096 + KEPT_BYTES)
-
 kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void mma_gemm(PARAMS) {
-    local uchar stages[STAGES * STAGE_BYTES > WARPS * EPILOGUE_BYTES ? STAGES * STAGE_BYTES : WARPS * EPILOGUE_BYTES]
-        __attribute__((aligned(128)));
+    local uchar stages[STAGES * STAGE_BYTES] __attribute__((aligned(128)));
     const Work work = find_work(ARGS, get_group_id(0));
     sum_t sums[HIGH * WIDE * 8] = {};
     mainloop(ARGS, sums, shared_address(stages), work);
@@ -42,6 +39,5 @@ kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void mma_gemm(PAR
     barrier(CLK_LOCAL_MEM_FENCE);
     const int warp = get_local_id(0) / 32;
     const int2 corner = PACKED ? (int2)(0, warp * WARP_N) : (int2)(warp / 2 * WARP_M, warp % 2 * WARP_N);
-    local uchar* staging = stages + warp * EPILOGUE_BYTES;
-    finish_tile(ARGS, sums, staging, staging + 4096, work, warp, (int2)(work.m, work.n) + corner);
+    finish_tile(ARGS, sums, stages + warp * 4096, work, warp, (int2)(work.m, work.n) + corner);
 }

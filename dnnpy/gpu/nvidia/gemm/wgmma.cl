@@ -28,9 +28,6 @@
 #include "gpu/nvidia/gemm/tile_epilogue.h"
 
 #define STAGE_BYTES (A_BYTES + B_BYTES + (SCALE_BYTES + 1023) / 1024 * 1024)
-#if WARPS * KEPT_BYTES > STAGES * STAGE_BYTES
-#error "the ring cannot hold a split's own sums"
-#endif
 #define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
 
 // Three warpgroups share 504 registers. The first needs more to load several rounds of scales at once
@@ -67,9 +64,7 @@ INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
         const Work work = find_work(ARGS, index);
         sum_t sums[SUM_COUNT] = {};
         mainloop(sums, &ring, work, warp);
-        // A split is a work-group's last work, so the ring is free once all warps have read it.
-        if (work.splits > 1) __asm__ volatile("bar.sync 2, %0;" :: "n"(32 * WARPS) : "memory");
-        finish_tile(ARGS, sums, staging, (local uchar*)(size_t)(ring.start + warp * KEPT_BYTES), work, warp,
+        finish_tile(ARGS, sums, staging, work, warp,
                     (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
     }
 }
