@@ -27,6 +27,7 @@ from .primitives.base.descriptor import (
     set_primitive_cache_capacity,
 )
 from .primitives.base.primitive import Primitive
+from .primitives.cache_write import CacheWriteDesc
 from .primitives.concat import ConcatDesc, ConcatOrder
 from .primitives.elementwise import BinaryDesc, EltwiseBackwardDesc, EltwiseDesc
 from .primitives.fc import (
@@ -41,6 +42,7 @@ from .primitives.reorder import ReorderDesc, reorder
 from .primitives.rms_norm import RmsNormDesc
 from .primitives.rope import RopeDesc
 from .primitives.softmax import SoftmaxDesc
+from .primitives.top_k import TopKDesc
 from .primitives.tuner import Tuned, tune
 
 # Last, since it is written on the names above.
@@ -53,6 +55,7 @@ __all__ = [
     "Attr",
     "BinaryDesc",
     "BoundPrimitive",
+    "CacheWriteDesc",
     "ConcatDesc",
     "ConcatOrder",
     "DType",
@@ -83,6 +86,7 @@ __all__ = [
     "ScatterDesc",
     "SoftmaxDesc",
     "Stream",
+    "TopKDesc",
     "Tuned",
     "Unimplemented",
     "__version__",

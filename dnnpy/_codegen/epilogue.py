@@ -8,11 +8,10 @@ import ml_dtypes
 
 from .._core.dtypes import DType, largest
 from .._core.extents import RUNTIME
-from ..attrs.post_ops import DST_TWIN, Binary, Eltwise, PostOp, Prelu, Select
+from ..attrs.post_ops import DST_TWIN, Binary, Eltwise, Glu, PostOp, Prelu, Select, glu_of
 from .accessors import storage_type
 from .problem import Problem
 
-_ROW_MAJOR_INDEX = "((ulong)b * M + m) * N + n"
 _FETCHED_BITS = 64
 """Of operands for each element. More would take the registers of a tile's sums."""
 
@@ -23,7 +22,7 @@ def real_literal(value: float) -> str:
     return f"REAL({float(value).hex()})"
 
 
-def eltwise_call(post_op: Eltwise, operand: str) -> str:
+def eltwise_call(post_op: Eltwise | Glu, operand: str) -> str:
     """`operand` must be a variable, and `T` its type."""
     alg = post_op.alg.removesuffix(DST_TWIN).removesuffix("_v2")
     return f"eltwise_{alg}({operand}, {real_literal(post_op.alpha)}, {real_literal(post_op.beta)})"
@@ -35,7 +34,15 @@ def epilogue_source(problem: Problem) -> str:
     text = "".join(f'#include "_codegen/include/{header}.h"\n' for header in headers)
     text += _function("epilogue", "real", _steps(problem, ""))
     text += _function("epilogue8", "real8", _vector_steps(problem))
-    return text + '#include "_codegen/include/results.h"\n'
+    text += '#include "_codegen/include/results.h"\n'
+    if glu := glu_of(problem.post_ops):
+        text += (
+            f"#define GLU(gate) {eltwise_call(glu, 'gate')}\n"
+            f"#define ALIGNED_RUNS_OF_4 {problem.dst.is_aligned(-1, 4):d}\n"
+            f"typedef {storage_type(problem.dst.dtype)}4 dst_t4;\n"
+            '#include "_codegen/include/glu.h"\n'
+        )
+    return text
 
 
 def fetching_epilogue_source(problem: Problem) -> str:
@@ -44,6 +51,8 @@ def fetching_epilogue_source(problem: Problem) -> str:
     `fetch_sides(ARGS, b, m, n)` loads the first few, and `epilogue8_with` takes the result.
     """
     names = [name for name in problem.views if name.startswith(("bias", "post_op_"))]
+    if glu_of(problem.post_ops):  # glu.h loads its own.
+        names = []
     totals = itertools.accumulate(problem.views[name].dtype.bits for name in names)
     fetched = [name for name, bits in zip(names, totals, strict=True) if bits <= _FETCHED_BITS]
     # As words, since each narrower element would take a whole register.
@@ -68,6 +77,10 @@ def _draws(problem: Problem) -> bool:
     return "dropout_probability" in problem.views or "rounding_seed" in problem.views
 
 
+def _row_major_index(problem: Problem) -> str:
+    return f"((ulong)b * M + m) * {'(N / 2)' if glu_of(problem.post_ops) else 'N'} + n"
+
+
 def _vector_steps(problem: Problem, fetched: Container[str] = ()) -> list[str]:
     if not _draws(problem):
         return _steps(problem, "8", fetched)
@@ -76,7 +89,7 @@ def _vector_steps(problem: Problem, fetched: Container[str] = ()) -> list[str]:
 
 
 def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[str]:
-    views = problem.views
+    views, place = problem.views, _row_major_index(problem)
 
     def load(name: str) -> str:
         if name in fetched:
@@ -84,13 +97,13 @@ def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[s
         return f"{name}_load{width}(b, m, n)"
 
     steps = []
-    if "bias" in views:
+    if "bias" in views and not glu_of(problem.post_ops):
         steps.append(f"x += {load('bias')};")
     if "dropout_probability" in views:
         offset = "dropout_offset_get(0)" if "dropout_offset" in views else "0"
         steps += [
             "const float p = dropout_probability_get(0);",
-            f"const uint draw = philox(dropout_seed_get(0), {offset}, {_ROW_MAJOR_INDEX});",
+            f"const uint draw = philox(dropout_seed_get(0), {offset}, {place});",
             "const bool keep = dropout_keeps(draw, p);",
             "x = keep ? x * (1.0f / (1.0f - p)) : (real)0;",
         ]
@@ -114,7 +127,7 @@ def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[s
     if "dst_zero_points" in views:
         steps.append(f"x += {load('dst_zero_points')};")
     if "rounding_seed" in views:
-        steps += _stochastic_rounding(problem.dst.dtype)
+        steps += _stochastic_rounding(problem.dst.dtype, place)
     return steps
 
 
@@ -125,14 +138,14 @@ def _update(post_op: PostOp, condition: str, runtime_scale: str) -> str:
         return "x > (T)0 ? x : x * y"
     if isinstance(post_op, Select):
         return f"{condition} != (T)0 ? x : y"
-    assert not isinstance(post_op, Eltwise)
+    assert not isinstance(post_op, Eltwise | Glu)
     scale = runtime_scale if post_op.scale == RUNTIME else real_literal(post_op.scale)
     return f"x + {scale} * (y - {real_literal(post_op.zero_point)})"
 
 
-def _stochastic_rounding(dtype: DType) -> list[str]:
+def _stochastic_rounding(dtype: DType, place: str) -> list[str]:
     # A stream of its own, so that one seed for dropout and rounding gives unrelated draws.
-    draw = f"philox((uint)rounding_seed_get(0), ~0UL, {_ROW_MAJOR_INDEX})"
+    draw = f"philox((uint)rounding_seed_get(0), ~0UL, {place})"
     if dtype.is_integer:
         return [f"x = round_stochastically(x, 1, {draw});"]
     if dtype.bits >= 32:

@@ -53,6 +53,8 @@ class Kernel(abc.ABC, Generic[P]):
     """<family>:<kind>:<name>"""
     writes_padding: ClassVar[bool] = False
     """Whether it zeroes the padding of a blocked dst. Otherwise another launch does."""
+    fuses_glu: ClassVar[bool] = False
+    """Whether it finishes a Glu through include/glu.h. Otherwise another launch does."""
 
     def layouts(self, problem: P, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         """What `any` should become, by view name; the default is row-major.

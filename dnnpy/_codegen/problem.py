@@ -10,7 +10,7 @@ from .._core.dtypes import DType
 from .._core.extents import RUNTIME, Dims, product
 from .._core.frozen_map import FrozenMap
 from .._core.memory_desc import MemoryDesc, with_dtype
-from ..attrs.post_ops import PostOp
+from ..attrs.post_ops import PostOp, glu_of
 from .view import View
 
 MAX_INDEX = 2**31 - 2**20
@@ -50,7 +50,9 @@ class Problem:
 
     @property
     def n(self) -> int:
-        return (1, *self.dst.extents)[-1]
+        """The columns that reach the epilogue. A Glu leaves dst half of them."""
+        columns = (1, *self.dst.extents)[-1]
+        return product((columns, 2)) if glu_of(self.post_ops) else columns
 
     @property
     def is_empty(self) -> bool:

@@ -11,7 +11,7 @@ from .._core.errors import InvalidArguments
 from .._core.frozen_map import FrozenMap
 from .._core.memory_desc import MemoryDesc, require_desc
 from .choices import as_flag, one_of
-from .post_ops import PostOp
+from .post_ops import Glu, PostOp
 from .quant import Quant
 
 MAX_POST_OPS = 32
@@ -141,6 +141,8 @@ def _post_ops(given: Any) -> tuple[PostOp, ...]:
     for index, post_op in enumerate(chain):
         if not isinstance(post_op, PostOp):
             raise InvalidArguments(f"post_ops[{index}]={post_op!r} is not from dnnpy.post_ops")
+        if index and isinstance(post_op, Glu):
+            raise InvalidArguments(f"post_ops[{index}] is a Glu, which must come first")
     return chain
 
 

@@ -95,4 +95,24 @@ class Select:
         self.__attrs_init__(require_desc("desc", desc), require_desc("cond", cond))
 
 
-PostOp = Eltwise | Binary | Sum | Prelu | Select
+@attrs.frozen(init=False)
+class Glu:
+    """`x[j] = alg(x[2j]) * x[2j + 1]` along N, so dst has half the columns of weights and bias.
+
+    It is for matmul and fully connected layers, and comes first. `alg`, `alpha` and `beta` are
+    Eltwise's: SwiGLU is `Glu("swish", 1)`.
+    """
+
+    alg: str
+    alpha: float = attrs.field(eq=_BY_BITS)
+    beta: float = attrs.field(eq=_BY_BITS)
+
+    def __init__(self, alg: str, alpha: float = 0.0, beta: float = 0.0) -> None:
+        self.__attrs_init__(*attrs.astuple(Eltwise(alg, alpha, beta)))
+
+
+PostOp = Eltwise | Binary | Sum | Prelu | Select | Glu
+
+
+def glu_of(post_ops: Sequence[PostOp]) -> Glu | None:
+    return post_ops[0] if post_ops and isinstance(post_ops[0], Glu) else None

@@ -14,10 +14,11 @@ from ._weights import QuantizedWeights
 Weights = TypeVar("Weights", FloatWeights, QuantizedWeights)
 
 
-def stack(layers: Sequence[Weights]) -> Weights:
+def stack(layers: Sequence[Weights], *, interleave: bool = False) -> Weights:
     """One layer whose outputs are those of `layers` in turn, such as attention's q, k and v.
 
-    They must be stored alike. If only some have a bias, the others get zeros.
+    They must be stored alike. If only some have a bias, the others get zeros. With `interleave`,
+    layers of one size take turns output by output, as `post_ops.Glu` wants gate and up.
     """
     if not isinstance(layers, Sequence) or not layers:
         raise InvalidArguments(f"layers={layers!r} must be a list of at least one layer")
@@ -34,12 +35,15 @@ def stack(layers: Sequence[Weights]) -> Weights:
                 raise InvalidArguments(
                     f"{first} and {layer} differ in {what}, so cannot be stacked"
                 )
+        if interleave and layer.shape != first.shape:
+            raise InvalidArguments(f"{first} and {layer} differ in size, so cannot be interleaved")
     if len(layers) == 1:
         return first
     fields = [f for f in ("values", "scales", "zero_points") if getattr(first, f, None) is not None]
-    arrays: dict[str, Any] = {f: _joined([getattr(layer, f) for layer in layers]) for f in fields}
+    parts = {field: [getattr(layer, field) for layer in layers] for field in fields}
     if biases := [layer.bias for layer in layers if layer.bias is not None]:
-        arrays["bias"] = _joined([_bias_or_zeros(layer, biases[0].dtype) for layer in layers])
+        parts["bias"] = [_bias_or_zeros(layer, biases[0].dtype) for layer in layers]
+    arrays: dict[str, Any] = {field: _joined(each, interleave) for field, each in parts.items()}
     return attrs.evolve(first, **arrays)
 
 
@@ -58,9 +62,11 @@ def _bias_or_zeros(layer: FloatWeights | QuantizedWeights, dtype: Any) -> Array:
     return np.zeros(len(layer.values), dtype) if layer.bias is None else layer.bias
 
 
-def _joined(arrays: list[Array]) -> Array:
+def _joined(arrays: list[Array], interleave: bool) -> Array:
     """Floats of several types are widened: numpy has no common type for bfloat16 and float16."""
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) > 1:
         arrays = [array.astype("f8" if np.dtype("f8") in dtypes else "f4") for array in arrays]
+    if interleave:
+        return np.stack(arrays, axis=1).reshape(-1, *arrays[0].shape[1:])
     return np.concatenate(arrays)

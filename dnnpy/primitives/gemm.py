@@ -14,6 +14,7 @@ from .._core.extents import RUNTIME, format_dims
 from .._core.frozen_map import FrozenMap
 from .._runtime.engine import Engine
 from ..attrs.attr import Attr
+from ..attrs.post_ops import glu_of
 from ..gpu import intel, nvidia
 from ..gpu.generic.gemm.gemv import Dot, Gemv
 from ..gpu.generic.gemm.ref import GemmRef
@@ -45,6 +46,15 @@ def gemm_work(views: Mapping[str, View], attr: Attr) -> Work:
     if "src_reductions" in views:
         _check_reductions(problem)
     return [(GEMM, problem)]
+
+
+def dst_columns(columns: int, attr: Attr) -> int:
+    """How many dst has, if the weights have `columns`."""
+    if columns == RUNTIME or not glu_of(attr.post_ops):
+        return columns
+    if columns % 2:
+        raise InvalidArguments(f"a Glu takes pairs of outputs, but the weights have {columns}")
+    return columns // 2
 
 
 def _check_reductions(problem: GemmProblem) -> None:

@@ -11,7 +11,7 @@ from ..attrs.attr import Attr
 from .base.descriptor import Work
 from .base.side_views import Descs, broadcast_view, side_views
 from .base.verbose_info import full_axes_mask
-from .gemm import GemmHolder, gemm_text, gemm_work
+from .gemm import GemmHolder, dst_columns, gemm_text, gemm_work
 
 
 class MatmulDesc(GemmHolder):
@@ -52,28 +52,33 @@ class MatmulDesc(GemmHolder):
 
 def matmul_views(descs: Descs, attr: Attr) -> dict[str, View]:
     src, weights, dst = descs["src"], descs["weights"], descs["dst"]
-    _check_dims(src.dims, weights.dims, dst.dims)
+    _check_dims(src.dims, weights.dims, dst.dims, attr)
     batch = dst.dims[:-2]
     views = {
         "src": View.of("src", src, batch + src.dims[-2:]),
         "weights": View.of("weights", weights, batch + weights.dims[-2:]),
     }
     if "bias" in descs:
-        views["bias"] = broadcast_view("bias", descs["bias"], dst.dims)
+        views["bias"] = broadcast_view("bias", descs["bias"], dst.dims[:-1] + weights.dims[-1:])
     views["dst"] = View.of("dst", dst, written=True)
     return views | side_views(attr, views, descs, ("src", "weights", "dst"))
 
 
-def _check_dims(src: Dims, weights: Dims, dst: Dims) -> None:
+def _check_dims(src: Dims, weights: Dims, dst: Dims, attr: Attr) -> None:
     def fail(rule: str) -> InvalidArguments:
         return InvalidArguments(f"src {src}, weights {weights}, dst {dst}: {rule}")
 
     if not len(src) == len(weights) == len(dst) >= 2:
         raise fail("all need the same rank, of at least 2")
+    columns = dst_columns(weights[-1], attr)
     for letter, (first, one), (second, other) in (
         ("K", ("src", src[-1]), ("weights", weights[-2])),
         ("M", ("src", src[-2]), ("dst", dst[-2])),
-        ("N", ("weights", weights[-1]), ("dst", dst[-1])),
+        (
+            "N" if columns == weights[-1] else "N after the Glu",
+            ("weights", columns),
+            ("dst", dst[-1]),
+        ),
     ):
         if one != other:
             raise fail(f"{letter} is {one!r} in {first} but {other!r} in {second}")

@@ -13,7 +13,7 @@ from .._runtime.memory import Memory, placement_of
 from .._runtime.opencl.arrays import is_array
 from .._runtime.stream import Stream, queue_of
 from ..attrs.attr import Attr
-from ..attrs.post_ops import Sum
+from ..attrs.post_ops import Sum, glu_of
 from .matmul import MatmulDesc
 
 _STORED_TYPES = {dtype.numpy for dtype in DType if dtype != DType.s64}
@@ -37,6 +37,8 @@ def matmul(
     """
     attr = Attr() if attr is None else attr
     require_instance("attr", attr, Attr)
+    if glu_of(attr.post_ops):
+        raise InvalidArguments("attr has a Glu, but matmul() keeps numpy's shapes: use MatmulDesc")
     memories = [value for value in (a, b, bias, *args.values()) if isinstance(value, Memory)]
     own_stream = stream
     if own_stream is None:

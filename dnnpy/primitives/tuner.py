@@ -63,7 +63,8 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
     for variant in gemm.variants():
         if extent == most:  # The strides leave no room for the later ranges of M.
             break
-        kernel, problem = lowering.select(variant).ranked[0], main_part(variant)
+        kernel = lowering.select(variant).ranked[0]
+        problem = main_part(kernel, variant)
         extent = min(most, _extent_for(descriptor, problem.batch * problem.rows))
         if not isinstance(kernel, TunableGemm):
             continue

@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 import pytest
 from harness import check_matmul, execute, random_arguments
-from nvidia_cases import CASES, PACKED, dense, fused, quantized
+from nvidia_cases import CASES, PACKED, dense, fused, gated, quantized
 
 import dnnpy as dnn
 from dnnpy._core.frozen_map import FrozenMap
@@ -48,6 +48,11 @@ def test_tiled(gpu_stream, rng, name, impl):
         ("mma_decode", quantized(77, 1096, 1500, weights="s8", group=64, zero=None)),
         ("mma_decode", quantized(12, 600, 35000)),
         ("mma_decode", dense(9, 2200, 300, tags=(None, "ba", None))),
+        ("mma_decode", gated(quantized(5, 2200, 5004, tag="any"))),
+        ("mma_decode", gated(quantized(27, 2200, 320, tag="any"))),
+        ("mma", gated(quantized(150, 2200, 304))),
+        ("wgmma", gated(quantized(270, 2200, 304, tag="any"))),
+        ("wgmma", gated(dense(150, 2200, 300))),
         ("mma", quantized(150, 2200, 300)),
         ("mma", dense(150, 2200, 296)),
         ("wgmma", quantized(270, 2200, 300)),

@@ -64,6 +64,11 @@ def test_every_m_shares_one_weight_layout():
     assert len({lowering.problem.weights.desc for lowering in lowerings}) == 1
 
 
+@pytest.mark.parametrize("impl", ["mma_decode", "mma", "wgmma"])
+def test_a_glu_takes_no_launch_of_its_own(impl):
+    assert len(ptxas.programs(ptxas.lower(90, **CASES["u4 gated prompt"], impl=impl))) == 1
+
+
 def test_f32_is_not_rounded_to_tf32_unasked():
     explanation = "\n".join(ptxas.lower(90, **dense(256, 256, 256, "f32:f32:f32")).explanation())
     assert "fpmath='strict' does not allow tf32" in explanation
@@ -116,6 +121,11 @@ ASSEMBLED = [
     (90, "wgmma", "f16 many tiles"),
     (90, "wgmma", "s8 exact"),
     (90, "wgmma", "mxfp8"),
+    (90, "mma_decode", "u4 gated"),
+    (80, "mma_decode", "u4 gated ragged"),
+    (80, "mma", "f16 gated"),
+    (90, "wgmma", "u4 gated prompt"),
+    (90, "wgmma", "s8 gated ragged"),
 ]
 
 

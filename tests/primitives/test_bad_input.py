@@ -12,7 +12,7 @@ from runtime_harness import filled, matmul_desc
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc
-from dnnpy.post_ops import Binary, Eltwise, Prelu, Select, Sum
+from dnnpy.post_ops import Binary, Eltwise, Glu, Prelu, Select, Sum
 from dnnpy.primitives.base.plan import plan
 
 MARK = "callers_text"
@@ -44,6 +44,8 @@ def descriptors(engine):
         (dnn.RmsNormDesc, SQUARE, row),
         (dnn.RopeDesc, SQUARE, half, half),
         (dnn.AttentionDesc, *[MemoryDesc((1, 1, 4, 4), "f32")] * 4),
+        (dnn.CacheWriteDesc, *[MemoryDesc((4, 1, 1, 4), "f32")] * 4, indices),
+        (dnn.TopKDesc, row, indices, row),
         (dnn.GatherDesc, SQUARE, indices, SQUARE),
         (dnn.ScatterDesc, SQUARE, indices, SQUARE),
     ):
@@ -58,6 +60,7 @@ def other_calls(engine, stream):
     yield partial(SQUARE.submemory, (1, 1), (1, 1))
     yield from map(partial, (dnn.Attr, dnn.Quant, dnn.Dropout, Sum, Prelu))
     yield partial(Eltwise, "relu")
+    yield partial(Glu, "relu")
     yield partial(Binary, "add", SQUARE)
     yield partial(Select, SQUARE, SQUARE)
     yield partial(dnn.Engine, engine.device)

@@ -38,6 +38,32 @@ def test_rope(engine, stream, rng, dims, dtype, token_axis, pairs, interleaved):
         harness.assert_within(result, exact, 1e-6, values, pd.attr, dtype)
 
 
+@pytest.mark.parametrize("impl", ["vector", "ref"])
+@pytest.mark.parametrize("shape", [(5,), (2, 5, 1, 1)])
+def test_a_position_for_each_token(engine, stream, rng, shape, impl):
+    src, table = MemoryDesc((2, 5, 3, 20), "f32"), MemoryDesc((9, 8), "f32")
+    positions = rng.integers(0, 9, shape)
+    positions.flat[[1, 3]] = -1, 9
+    pd = dnn.RopeDesc(
+        engine, src, table, table, token_axis=1, positions=MemoryDesc(shape, "s32"), impl=impl
+    )
+    values = harness.random_arguments(rng, pd.args) | {"positions": positions}
+    cos, sin = (np.vstack([values[name], np.full(8, np.nan)]) for name in ("cos", "sin"))
+    by_sequence = np.broadcast_to(positions.reshape(-1, 5), (2, 5))
+    exact = [
+        rotated(x, cos[at], sin[at], 0, 0, False)
+        for x, at in zip(values["src"], by_sequence, strict=True)
+    ]
+    np.testing.assert_allclose(harness.execute(pd, stream, values)["dst"], exact, atol=1e-6)
+
+
+@pytest.mark.parametrize("positions", [((4,), "s32"), ((3,), "f32"), ((3, 8), "s32"), ((), "s32")])
+def test_bad_positions(engine, positions):
+    src, table = MemoryDesc((3, 8), "f32"), MemoryDesc((9, 4), "f32")
+    with pytest.raises(dnn.InvalidArguments, match=r"positions is .* s32 with dims \(3,\) or"):
+        dnn.RopeDesc(engine, src, table, table, positions=MemoryDesc(*positions))
+
+
 @pytest.fixture
 def tables(engine, rng):
     """Two views of one buffer, in which each row holds its cosines and then its sines."""

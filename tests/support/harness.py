@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import dnnpy as dnn
 from dnnpy._core.memory_desc import layout_of
-from dnnpy.post_ops import Binary, Eltwise, Prelu, Select, Sum
+from dnnpy.post_ops import Binary, Eltwise, Glu, Prelu, Select, Sum
 
 GUARD = 256
 POISON = 0xFF  # NaN in every floating type that has one
@@ -160,6 +160,8 @@ def epilogue(x, values, attr):
     """Post-ops, dst scale and dst zero point."""
     with np.errstate(all="ignore"):
         for index, post_op in enumerate(attr.post_ops):
+            if isinstance(post_op, Glu):  # `gated` has applied it.
+                continue
             operand = values.get(f"post_op_{index}")
             if isinstance(post_op, Eltwise):
                 x = ELTWISE[post_op.alg](x, post_op.alpha, post_op.beta)
@@ -177,8 +179,20 @@ def epilogue(x, values, attr):
         return x / scale + zero
 
 
+def gated(exact, error, glu):
+    """The middle and the reach of what a Glu makes of values within `error` of `exact`."""
+    near = [exact + side * error for side in np.linspace(-1, 1, 9)]
+    gates = [ELTWISE[glu.alg](x[..., ::2], glu.alpha, glu.beta) for x in near]
+    # An activation has the same slack here as it has when it is a post-op.
+    gates = [gate + side * (np.abs(gate) * 4e-6 + 2e-6) for gate in gates for side in (-1, 1)]
+    ends = np.stack([gate * x[..., 1::2] for gate in gates for x in (near[0], near[-1])])
+    return (ends.max(axis=0) + ends.min(axis=0)) / 2, np.ptp(ends, axis=0) / 2
+
+
 def assert_within(result, exact, error, values, attr, dtype):
     """Each element must be a rounding of the epilogue of something within `error` of `exact`."""
+    if attr.post_ops and isinstance(attr.post_ops[0], Glu):
+        exact, error = gated(exact, error, attr.post_ops[0])
     # A post-op such as swish may have its extreme inside the interval, between coarse samples.
     for samples in (9, 129) if attr.post_ops else (3,):
         sides = np.linspace(-1, 1, samples)

@@ -2,7 +2,7 @@
 
 from dnnpy import Attr, Quant
 from dnnpy import MemoryDesc as Desc
-from dnnpy.post_ops import Binary, Eltwise, Prelu, Select, Sum
+from dnnpy.post_ops import Binary, Eltwise, Glu, Prelu, Select, Sum
 
 
 def quantized(
@@ -31,6 +31,16 @@ def dense(m, k, n, types="f16:f16:f16", tags=(None, None, None), **attr):
 def fused(m, n, dtype="f16"):
     chain = [Eltwise("swish", 1), Binary("mul", Desc((m, n), dtype)), Sum(0.5)]
     return {"bias": Desc((1, n), "f32"), "post_ops": chain}
+
+
+def gated(problem, *later, tag=None, **more):
+    """The same product, under SwiGLU and the `later` post-ops."""
+    (m, n), attr = problem["dst"].dims, problem["attr"]
+    post_ops = [Glu("swish", 1), *later]
+    return problem | more | {
+        "dst": Desc((m, n // 2), problem["dst"].dtype, tag),
+        "attr": Attr(attr.scales, attr.zero_points, post_ops=post_ops),
+    }  # fmt: skip
 
 
 def batched(src, weights, dst, weights_type="bf16", tag=None, **attr):
@@ -63,6 +73,14 @@ PACKED = {
     "s8 bf16 per channel": quantized(8, 512, 160, "bf16", "s8", group=None, zero=None),
     "mxfp4": quantized(12, 512, 128, weights="f4_e2m1", group=32, scale="e8m0", zero=None),
     "mxfp4 bf16": quantized(90, 512, 128, "bf16", "f4_e2m1", group=32, scale="e8m0", zero=None),
+    "u4 gated": gated(quantized(1, 4096, 512, tag="any")),
+    "u4 gated prompt": gated(quantized(300, 1152, 640, "bf16", tag="any")),
+    "u4 gated ragged": gated(
+        quantized(13, 333, 78, group=None, scale="f32", scales={"src": Quant(1)}),
+        Binary("mul", Desc((13, 39), "f16")),
+        Sum(0.5),
+        bias=Desc((1, 78), "f32"),
+    ),
     "batched u4": batched(
         (3, 20, 256), (3, 256, 96), (3, 20, 96), "u4", "any", scales={"weights": Quant(7, (64, 1))}
     ),
@@ -81,6 +99,11 @@ DENSE = {
         150, 136, 200, "f16:f16:f32",
         post_ops=[Binary("add", Desc((150, 200), "s4")), Binary("mul", Desc((150, 1), "s8")),
                   Select(Desc((150, 200), "bf16", "ba"), Desc((150, 200), "s8")), Prelu(2)],
+    ),
+    "f16 gated": gated(dense(140, 256, 400), Sum(), bias=Desc((1, 400), "f16")),
+    "f16 gated to u4": gated(dense(70, 64, 144, "f16:f16:u4")),
+    "s8 gated ragged": gated(
+        dense(131, 200, 206, "s8:s8:f32", scales={"src": Quant(1), "weights": Quant(2)}), tag="ba"
     ),
     "f16 to u4": dense(70, 64, 72, "f16:f16:u4"),
     "tf32": dense(150, 300, 140, "f32:f32:f32", fpmath="tf32"),

@@ -13,11 +13,16 @@ import dnnpy as dnn
 from dnnpy import Attr, Quant
 from dnnpy import MemoryDesc as Desc
 from dnnpy._codegen import source
-from dnnpy.post_ops import Binary, Eltwise, Sum
+from dnnpy.post_ops import Binary, Eltwise, Glu, Sum
 
 # A scratchpad of the caller's is no larger than the kernel asked for.
 attr = partial(Attr, scratchpad="user")
 INDICES = [2, 3, 0, -1, 2**31 - 1]  # into three rows
+PAGING = {
+    "kv_lengths": [2, 5, 3],
+    "query_offsets": [0, 3, 5, 2**31 - 1],
+    "block_table": [[2, 1], [-1, 0], [3, 2**31 - 1]],
+}
 
 
 def matmul(m, k, n, types, tags="ab:ab:ab", batch=(), **options):
@@ -40,6 +45,15 @@ def concat(axis, *sources, dst=None):
 
 def reorder(dims, src, dst):
     return partial(dnn.ReorderDesc, src=Desc(dims, *src), dst=Desc(dims, *dst))
+
+
+def cache_write(**ragged):
+    new = Desc((1, 2, 7, 24) if ragged else (3, 2, 3, 24), "f16")
+    cache, table = Desc((3, 2, 2, 24), "s8"), Desc((5, 8), "f32")
+    scales = Attr(scales={"key": Quant(axes=[0, 1, 2]), "value": Quant()})
+    tensors = dict(key=new, value=new, query=new, key_cache=cache, value_cache=cache, **ragged)
+    paging = {"kv_lengths": Desc((3,), "s32"), "block_table": Desc((3, 2), "s32")}
+    return partial(dnn.CacheWriteDesc, **tensors, **paging, cos=table, sin=table, attr=scales)
 
 
 def gemms():
@@ -69,6 +83,13 @@ def others():
     indices, picked = Desc((len(INDICES),), "s32"), Desc((len(INDICES), 37), "f16")
     yield partial(dnn.GatherDesc, src=rows, indices=indices, dst=picked)
     yield partial(dnn.ScatterDesc, src=picked, indices=indices, dst=rows)
+    yield partial(dnn.RopeDesc, src=Desc((5, 40), "f16"), cos=table, sin=table, positions=indices)
+    gate = attr(post_ops=[Glu("swish", 1)])
+    yield matmul(3, 5, 22, "f32:f32:f32", dst=Desc((3, 11), "f32"), attr=gate, impl="ref")
+    yield partial(dnn.TopKDesc, src=picked, indices=Desc((5, 3), "s32"), values=Desc((5, 3), "f16"))
+    yield partial(dnn.TopKDesc, src=Desc((1, 8203), "f32"), indices=Desc((1, 2), "s32"))
+    yield cache_write()
+    yield cache_write(query_offsets=Desc((4,), "s32"))
     yield partial(
         dnn.FullyConnectedBackwardWeightsDesc,
         src=Desc((7, 5), "f32"),
@@ -98,9 +119,10 @@ def simulator(**facts):
 
 def run(stream, pd):
     values = random_arguments(np.random.default_rng(0), pd.args)
-    if "indices" in values:
-        values["indices"] = INDICES
-    if "block_table" in values:
+    values |= {name: INDICES for name in {"indices", "positions"} & values.keys() - set(pd.outputs)}
+    if isinstance(pd, dnn.CacheWriteDesc):
+        values |= {name: array for name, array in PAGING.items() if name in values}
+    elif "block_table" in values:
         values["block_table"] = [[6, -1, 7], [2**31 - 1, 0, 3]]
         values["kv_lengths"], values["query_offsets"] = [2**31 - 1, 50], [-1, 1, 4]
     args = {name: dnn.Memory(pd.engine, desc) for name, desc in pd.args.items()}

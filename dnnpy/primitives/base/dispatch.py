@@ -96,12 +96,12 @@ def _accepted(kernel: Kernel[Any], problem: Problem, facts: DeviceFacts, is_last
         require(not problem.has_zero_extent, "an extent is 0")
         require(not problem.is_huge, "an extent needs 64-bit indices")
     if any(view.desc.is_any for view in problem.views.values()):
-        part = main_part(problem)
+        part = main_part(kernel, problem)
         wishes = kernel.layouts(part, facts).items()
         problem = problem.with_layouts(
             {part.views[name].argument: desc for name, desc in wishes if name in part.views}
         )
-    kernel.check(main_part(problem), facts)
+    kernel.check(main_part(kernel, problem), facts)
     return problem
 
 
@@ -110,10 +110,10 @@ def _rank(
 ) -> tuple[_Rank, str | None]:
     if wants_other_layouts:
         try:
-            kernel.check(main_part(resolved), facts)
+            kernel.check(main_part(kernel, resolved), facts)
         except Refusal as refusal:
             return _Rank.OTHER_LAYOUTS, f"with the layouts of an earlier kernel, {refusal}"
-    drawback = kernel.drawback(main_part(resolved), facts)
+    drawback = kernel.drawback(main_part(kernel, resolved), facts)
     return (_Rank.SLOWER if drawback else _Rank.SUITED), drawback
 
 

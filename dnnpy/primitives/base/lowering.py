@@ -70,7 +70,8 @@ class Lowering:
         for kernel, reason, _ in self.selection.passed_over:
             yield f"passed over {kernel.name}: {reason}"
         yield f"chose {self.impl}"
-        kernel, problem = self.selection.ranked[0], main_part(self.folded)
+        kernel = self.selection.ranked[0]
+        problem = main_part(kernel, self.folded)
         if (
             isinstance(kernel, TunableGemm)
             and isinstance(problem, GemmProblem)

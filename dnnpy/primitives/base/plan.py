@@ -2,9 +2,10 @@
 
 A kernel computes each element on its own. That is not enough for a 4-bit dst, whose elements share
 bytes, or for dynamic scales, which depend on a whole group. There the kernel writes f32 into the
-scratchpad, and further launches quantize it.
+scratchpad, and further launches quantize it. So it is with a Glu, unless the kernel fuses it.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,13 +17,16 @@ from ..._codegen.view import TEMPORARY_PREFIX, View
 from ..._core.axes import Axis
 from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
-from ..._core.extents import RUNTIME, round_up
+from ..._core.extents import RUNTIME, Dims, round_up
 from ..._core.frozen_map import FrozenMap
 from ..._core.memory_desc import MemoryDesc, layout_of, with_axes
+from ...attrs.post_ops import glu_of
+from ...gpu.generic.elementwise.glu import finish_glu
 from ...gpu.generic.reorder import finish
 from ...gpu.generic.reorder.elements import ReorderRef
 
 _CONVERSION_VIEWS = ("dst", "dst_scales", "dst_zero_points", "rounding_seed")
+_OPERANDS = ("src", "weights")
 _SCRATCH_ALIGNMENT = 256
 
 
@@ -49,8 +53,16 @@ def scratch_layout(steps: Sequence[Step], problem: Problem) -> tuple[dict[str, i
     return offsets, total
 
 
-def main_part(problem: P) -> P:
+def main_part(kernel: Kernel[Any], problem: P) -> P:
     """What the kernel itself is asked to do."""
+    if not _leaves_glu(kernel, problem):
+        return _unquantized_part(problem)
+    views = {name: view for name, view in problem.views.items() if name.startswith(_OPERANDS)}
+    views["dst"] = _product_view(problem, written=True)
+    return attrs.evolve(problem.with_views(views), post_ops=(), dst_mode="static")
+
+
+def _unquantized_part(problem: P) -> P:
     if not _is_staged(problem):
         return problem
     views = {name: view for name, view in problem.views.items() if name not in _CONVERSION_VIEWS}
@@ -59,7 +71,10 @@ def main_part(problem: P) -> P:
 
 
 def _steps(kernel: Kernel[P], problem: P, facts: DeviceFacts) -> Iterator[Step]:
-    yield from (Step(launch, main_part) for launch in kernel.launches(main_part(problem), facts))
+    part = functools.partial(main_part, kernel)
+    yield from (Step(launch, part) for launch in kernel.launches(part(problem), facts))
+    if leaves_glu := _leaves_glu(kernel, problem):
+        yield Step(finish_glu(_glu_part(problem), facts), _glu_part)
     if problem.dst_mode != "static":
         scales = finish.dynamic_scales(_scales_part(problem), problem.dst.dtype, facts)
         yield Step(scales, _scales_part)
@@ -67,7 +82,9 @@ def _steps(kernel: Kernel[P], problem: P, facts: DeviceFacts) -> Iterator[Step]:
         launches = ReorderRef().launches(_conversion_part(problem), facts)
         yield from (Step(launch, _conversion_part) for launch in launches)
     for name, view in problem.views.items():
-        is_done = name == "dst" and kernel.writes_padding and not _is_staged(problem)
+        is_done = (
+            name == "dst" and kernel.writes_padding and not (_is_staged(problem) or leaves_glu)
+        )
         if view.written and layout_of(view.desc).is_padded and not is_done:
             yield from _padding_steps(problem, name, facts)
 
@@ -92,8 +109,27 @@ def _is_staged(problem: Problem) -> bool:
 
 
 def _staging_view(problem: Problem, written: bool) -> View:
-    desc = MemoryDesc(problem.dst.extents, DType.f64 if problem.uses_f64 else DType.f32)
-    return View.of(TEMPORARY_PREFIX + "unquantized", desc, written=written)
+    return _temporary("unquantized", problem, problem.dst.extents, written)
+
+
+def _product_view(problem: Problem, written: bool) -> View:
+    return _temporary("product", problem, (*problem.dst.extents[:-1], problem.n), written)
+
+
+def _temporary(name: str, problem: Problem, dims: Dims, written: bool) -> View:
+    desc = MemoryDesc(dims, DType.f64 if problem.uses_f64 else DType.f32)
+    return View.of(TEMPORARY_PREFIX + name, desc, written=written)
+
+
+def _leaves_glu(kernel: Kernel[Any], problem: Problem) -> bool:
+    return glu_of(problem.post_ops) is not None and not kernel.fuses_glu
+
+
+def _glu_part(problem: Problem) -> Problem:
+    whole = _unquantized_part(problem)
+    views = {name: view for name, view in whole.views.items() if not name.startswith(_OPERANDS)}
+    views["src"] = _product_view(problem, written=False)
+    return Problem(views=FrozenMap(views), post_ops=problem.post_ops)
 
 
 def _scales_part(problem: Problem) -> Problem:

@@ -9,7 +9,7 @@ from ..._core.extents import RUNTIME, Dims
 from ..._core.memory_desc import MemoryDesc, with_dtype
 from ..._core.tags import AXIS_LETTERS
 from ...attrs.attr import Attr
-from ...attrs.post_ops import Binary, Prelu, Select, Sum
+from ...attrs.post_ops import Binary, Prelu, Select, Sum, glu_of
 from ...attrs.quant import Quant, check_mask, group_sizes, parameter_desc
 
 Descs = Mapping[str, MemoryDesc]
@@ -23,6 +23,8 @@ def side_views(
     At execution `descs` holds the side tensors too, and they are checked against the real dims.
     """
     allowed = tuple(quantized)
+    if glu_of(attr.post_ops) and "weights" not in allowed:
+        raise InvalidArguments("post_ops[0] is a Glu, which is only for matmul and fc")
     sides = {}
     for field, suffix, quants in (
         ("scales", "scales", attr.scales),

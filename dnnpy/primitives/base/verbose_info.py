@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from ..._core.extents import RUNTIME, format_dims
 from ..._core.memory_desc import MemoryDesc, layout_of
 from ...attrs.attr import Attr
-from ...attrs.post_ops import Binary, Eltwise, PostOp, Prelu, Select
+from ...attrs.post_ops import Binary, Eltwise, Glu, PostOp, Prelu, Select
 from ...attrs.quant import Quant
 
 _SHORT_NAMES = {
@@ -70,9 +70,9 @@ def _quant_text(name: str, quant: Quant) -> str:
 
 
 def _post_op_text(post_op: PostOp) -> str:
-    if isinstance(post_op, Eltwise):
+    if isinstance(post_op, Eltwise | Glu):
         numbers = f":{post_op.alpha:g}:{post_op.beta:g}".removesuffix(":0").removesuffix(":0")
-        return f"eltwise_{post_op.alg}{numbers}"
+        return f"{'glu' if isinstance(post_op, Glu) else 'eltwise'}_{post_op.alg}{numbers}"
     if isinstance(post_op, Binary):
         desc = post_op.desc
         tag = f":{desc.tag}" if sum(extent != 1 for extent in desc.dims) > 1 else ""

@@ -14,7 +14,7 @@ from ..._core.memory_desc import MemoryDesc
 from ..base.dispatch import Policy
 from ..base.primitive import Settled
 from ..base.side_views import Descs
-from ..gemm import GemmHolder
+from ..gemm import GemmHolder, dst_columns
 from .features import feature_order, joined, parted
 
 
@@ -51,8 +51,8 @@ class LayerDesc(GemmHolder):
                 f"{weights_name} are [OC, IC, spatial...], so they must end in "
                 f"{format_dims(features)} as {src_name} does"
             )
-        if dst != (*rows, weights[0]):
-            raise fail(f"{dst_name} must be {(*rows, weights[0])}")
+        if dst != (wanted := (*rows, dst_columns(weights[0], self.attr))):
+            raise fail(f"{dst_name} must be {wanted}")
         if bias_name in descs and descs[bias_name].dims != weights[:1]:
             raise InvalidArguments(
                 f"{bias_name} has dims {descs[bias_name].dims}, but must be [OC]: {weights[:1]}"

@@ -34,7 +34,12 @@ def _source(problem: RopeProblem, facts: DeviceFacts) -> Source[RopeProblem]:
     source.value("PAIRS", lambda p: p.pairs)
     source.value("POSITIONS", lambda p: p.views["cos"].extents[0], per_call=True)
     batch = source.indices("(uidx)(b)", "token", lambda p: p.dst.extents[:-2])
-    source.code(f"#define TOKEN(b, m) ({[*batch, 'm'][problem.token_axis]})")
+    token = [*batch, "m"][problem.token_axis]
+    position = f"(long)position_get(0) + {token}"
+    if positions := problem.views.get("positions"):
+        at = f"0, 0, {token}" if len(positions.extents) == 1 else "b, m, 0"
+        position = f"positions_get(positions_offset({at}))"
+    source.code(f"#define POSITION(b, m) ({position})")
     return source
 
 

@@ -20,6 +20,7 @@ _HEAD_START = 1.0
 
 class MmaDecode(TunableGemm[DecodeTile]):
     name = "nvidia:gemm:mma_decode"
+    fuses_glu = True
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return packed.preferred_layouts(problem) if facts.nvidia_sm else {}

@@ -28,6 +28,19 @@ INLINE void add_other_splits(PARAMS, float totals[RESULTS], global uint* partial
             if (has_result(r)) totals[r] += take_partial(partial_at(s, r), words[r][s]);
 }
 
+#ifdef GLU
+// The sum of the other column of a pair. The warp's first `columns` lanes are here, and the rest have left.
+INLINE float from_neighbour(float sum, int columns) {
+    const uint lanes = N % 32 == 0 || columns >= 32 ? ~0u : (1u << columns) - 1;
+    uint word = as_uint(sum);
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %0, 1, 31, %1;" : "+r"(word) : "r"(lanes));
+    return as_float(word);
+}
+#define dst_column(n) ((uint)(n) / 2)
+#else
+#define dst_column(n) n
+#endif
+
 INLINE void finish_tile(PARAMS, const float sums[FRAGMENTS][8], local SliceMemory* shared, Work work) {
     const int lane = get_local_id(0) % 32, slice = work.slice, column = work.member;
     const int b = work.b, m = work.m + slice, n = work.column;
@@ -53,12 +66,22 @@ INLINE void finish_tile(PARAMS, const float sums[FRAGMENTS][8], local SliceMemor
     }
     add_other_splits(ARGS, totals, partials, rows);
 #endif
+#ifdef GLU
+    float ups[RESULTS];
+    UNROLL for (int r = 0; r < RESULTS; r++) ups[r] = from_neighbour(totals[r], N - (n - lane));
+    if (lane % 2) return;
+#endif
     // All loads of post-op operands come before any store, so that they overlap.
     dst_t results[RESULTS];
     UNROLL for (int r = 0; r < RESULTS; r++) {
         const int token = has_result(r) ? m + r * SLICES : m;
+#ifdef GLU
+        const float scale = src_scales_load(b, token, 0);
+        results[r] = gated_result(ARGS, totals[r] * scale, ups[r] * scale, b, token, n);
+#else
         results[r] = result(totals[r] * src_scales_load(b, token, 0), b, token, n);
+#endif
     }
     UNROLL for (int r = 0; r < RESULTS; r++)
-        if (has_result(r)) dst_put(dst_offset(b, m + r * SLICES, n), results[r]);
+        if (has_result(r)) dst_put(dst_offset(b, m + r * SLICES, dst_column(n)), results[r]);
 }

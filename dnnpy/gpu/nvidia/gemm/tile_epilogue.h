@@ -26,9 +26,20 @@ INLINE int2 run_place(int lane, int run) {
     ((SCALES_SRC ? src_scales_load(b, m, 0) : 1.0f) *                  \
      (SCALES_WEIGHTS ? weights_scales_load##width(b, 0, n) : (real##width)1))
 
-INLINE dst_t8 whole_run(PARAMS, sum_t8 sums, Sides sides, int b, int m, int n) {
+// What a run leaves in dst.
+#ifdef GLU
+#define RunResult dst_t4
+#define put_run(b, m, n, raw) put_gated4(ARGS, raw, b, m, n)
+#else
+#define RunResult dst_t8
+#define put_run dst_put8
+#endif
+
+INLINE RunResult whole_run(PARAMS, sum_t8 sums, Sides sides, int b, int m, int n) {
 #if EXACT_SUMS
     return sums;
+#elif defined GLU
+    return gated_result4(ARGS, convert_float8(sums) * outer_scales(8, b, m, n), b, m, n);
 #else
     return dst_encode8(epilogue8_with(ARGS, convert_float8(sums) * outer_scales(8, b, m, n), sides, b, m, n));
 #endif
@@ -38,9 +49,15 @@ INLINE void finish_run(PARAMS, sum_t8 sums, Work work, int m, int n) {
     const int b = work.b;
     if (m >= bottom_of(work) || n >= N) return;
     if (N % 8 == 0 || n + 8 <= N) {
-        dst_put8(b, m, n, whole_run(ARGS, sums, fetch_sides(ARGS, b, m, n), b, m, n));
+        put_run(b, m, n, whole_run(ARGS, sums, fetch_sides(ARGS, b, m, n), b, m, n));
         return;
     }
+#ifdef GLU
+    NO_UNROLL for (; n < N; n += 2, sums = sums.s23456701) {
+        const float gate = sums.s0 * outer_scales(, b, m, n), up = sums.s1 * outer_scales(, b, m, n + 1);
+        dst_put(dst_offset(b, m, n / 2), gated_result(ARGS, gate, up, b, m, n));
+    }
+#else
     NO_UNROLL for (; n < N; n++, sums = sums.s12345670) {
 #if EXACT_SUMS
         dst_put(dst_offset(b, m, n), sums.s0);
@@ -48,6 +65,7 @@ INLINE void finish_run(PARAMS, sum_t8 sums, Work work, int m, int n) {
         store_result(sums.s0 * outer_scales(, b, m, n), b, m, n);
 #endif
     }
+#endif
 }
 
 // Finishes runs `first`, `first + step` and so on. It rotates them, to keep one copy of the epilogue.
@@ -120,11 +138,11 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
                 to[32] = runs[i].hi;
             }
         } else if (is_whole(work, top, left)) {
-            dst_t8 results[RUNS_PER_CHUNK];
+            RunResult results[RUNS_PER_CHUNK];
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
                 results[i] = whole_run(ARGS, runs[i], sides[i], work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
-                dst_put8(work.b, top + run_place(lane, i).x, left + run_place(lane, i).y, results[i]);
+                put_run(work.b, top + run_place(lane, i).x, left + run_place(lane, i).y, results[i]);
             if (chunk + 1 < CHUNKS) fetch_chunk(ARGS, sides, work, top + CHUNK_STEP_M, left + CHUNK_STEP_N);
         } else {
             finish_runs(ARGS, runs, work, corner, chunk * RUNS_PER_CHUNK, 1);

@@ -24,6 +24,7 @@ _WORDS_PER_SPLIT_TILE = 8 * 8**2
 
 
 class TiledKernel(TunableGemm[Tile]):
+    fuses_glu = True
     has_fp8: ClassVar[bool]
     groups_per_unit: ClassVar[int]
     """How many work-groups share a multiprocessor."""

@@ -1,0 +1,40 @@
+// How kernels finish under a Glu. N and n count the columns of the product and of bias: a gate at each
+// even n, and beside it the value that it multiplies. The pair gives column n / 2 of dst, which then
+// goes through the rest of the epilogue.
+
+#ifndef HAS_bias
+// Adding -0 changes no value.
+#define bias_load(b, m, n) REAL(-0.0)
+#define bias_load8(b, m, n) REAL(-0.0)
+#endif
+
+INLINE dst_t gated_result(PARAMS, real gate, real up, idx b, idx m, idx n) {
+    typedef real T;
+    gate += bias_load(b, m, n);
+    return result(GLU(gate) * (up + bias_load(b, m, n + 1)), b, m, n / 2);
+}
+
+// For n a multiple of 8, and n + 8 <= N. The upper lanes repeat the lower, and a GPU's compiler drops them.
+INLINE dst_t4 gated_result4(PARAMS, real8 x, idx b, idx m, idx n) {
+    typedef real8 T;
+    x += bias_load8(b, m, n);
+    const T gate = x.s02460246, y = GLU(gate) * x.s13571357;
+    n = (uidx)n / 2;
+    x.s0 = epilogue(ARGS, y.s0, b, m, n);
+    x.s1 = epilogue(ARGS, y.s1, b, m, n + 1);
+    x.s2 = epilogue(ARGS, y.s2, b, m, n + 2);
+    x.s3 = epilogue(ARGS, y.s3, b, m, n + 3);
+    return dst_encode8(x.s01230123).lo;
+}
+
+INLINE void put_gated4(PARAMS, dst_t4 raw, idx b, idx m, idx n) {
+    n = (uidx)n / 2;
+#if ALIGNED_RUNS_OF_4
+    *(global dst_t4*)(dst_ptr + dst_offset(b, m, n)) = raw;
+#else
+    dst_put(dst_offset(b, m, n), raw.s0);
+    dst_put(dst_offset(b, m, n + 1), raw.s1);
+    dst_put(dst_offset(b, m, n + 2), raw.s2);
+    dst_put(dst_offset(b, m, n + 3), raw.s3);
+#endif
+}
