@@ -1,10 +1,15 @@
-"""One recorded step of examples/llama.py at Llama-3-8B's shapes, beside PyTorch's in a CUDA graph.
+"""examples/llama.py at Llama-3-8B's shapes, beside PyTorch in a CUDA graph.
 
-    python benchmarks/decode_step.py --contexts 32 2048 8192
+    python benchmarks/decode_step.py                    # every row
+    python benchmarks/decode_step.py --steps 1x64 16x2048 --prompts --runtimes cuda
 
-Both sides have random u4 weights in groups of 128, the head included. PyTorch has its int4 kernel,
-with q, k and v as one layer and gate and up as another, and SDPA. The sides take turns, and each
-one's median round counts. It needs an NVIDIA GPU and a CUDA build of torch.
+A step is BATCHxCONTEXT: one recorded token for each text, from its id to the next id. Both sides
+have random u4 weights in groups of 128, the head included, and PyTorch has its int4 kernel. A
+prompt runs up to the id of its first new token, and there PyTorch's weights are bf16.
+
+PyTorch has q, k and v as one layer, gate and up as another, and the fastest of its SDPA back ends.
+The sides take turns, and each one's median round counts. It needs an NVIDIA GPU and a CUDA build of
+torch.
 """
 
 import argparse
@@ -12,19 +17,28 @@ import functools
 import runpy
 import statistics
 import time
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dnnpy as dnn
 from dnnpy.checkpoints import QuantizedWeights
+from dnnpy.post_ops import Glu
 
 example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/llama.py")))
 
-GROUP, STEPS, ROUNDS = 128, 20, 7
+GROUP, ROUNDS = 128, 5
+CALLS = {"step": 10, "prompt": 2}
+SDPA_BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 LLAMA_3_8B = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -52,37 +66,72 @@ def packed(engine, desc, layer):
     return dnn.Memory.from_numpy(engine, noise()[: desc.nbytes]).view(desc)
 
 
+@functools.cache
+def random_halves(engine, dims):
+    some = np.random.default_rng(0).normal(size=2**20 + 1).astype(np.float16)
+    return dnn.Memory.from_numpy(engine, np.resize(some, dims))
+
+
 class RandomLlama(example.Llama):
-    def __init__(self, stream, config, context):
-        rng, width = np.random.default_rng(0), config["hidden_size"]
-        embeddings = np.broadcast_to(rng.random(width, "f4") - 0.5, (config["vocab_size"], width))
-        checkpoint = SimpleNamespace(
-            config=config,
-            names=(),
-            layers=(),
-            tensor=lambda name: embeddings if "embed" in name else np.ones(width, np.float16),
-        )
-        super().__init__(stream, checkpoint, "u4", context)
+    def __init__(self, stream, context, batch):
+        gains = np.ones(LLAMA_3_8B["hidden_size"], np.float16)
+        checkpoint = SimpleNamespace(config=LLAMA_3_8B, names=(), layers=(), tensor=lambda _: gains)
+        super().__init__(stream, checkpoint, "u4", context, batch)
+
+    def call(self, descriptor, **fixed):
+        """The same programs as the example's, but only those that this row runs are compiled."""
+        return functools.partial(descriptor.create_lazily().execute, self.stream, **fixed)
+
+    def embeddings(self):
+        return random_halves(self.engine, (self.config.vocab_size, self.config.hidden_size))
 
     def linear(self, names, src, dst, *post_ops):
-        shape, u4 = (dst.dims[1], src.dims[1]), dnn.DType.u4.numpy
-        groups = (shape[0], shape[1] // GROUP)
-        arrays = np.empty(shape, u4), np.ones(groups, np.float16), np.zeros(groups, u4)
-        weights = QuantizedWeights(*arrays, group_size=GROUP)
+        is_gated = any(isinstance(post_op, Glu) for post_op in post_ops)
+        weights = blank_weights(dst.dims[1] * (1 + is_gated), src.dims[1])
         attr = weights.attr(post_ops=post_ops)
         pd = dnn.FullyConnectedDesc(self.engine, src, weights.desc, dst, attr=attr)
         sides = ("weights", "weights_zero_points", "weights_scales")
-        return example.binder(pd, **{n: packed(self.engine, pd.args[n], names[0]) for n in sides})
+        return self.call(pd, **{n: packed(self.engine, pd.args[n], names[0]) for n in sides})
 
 
-def our_step(runtime, context):
-    """A call that replays the step, one that waits, and the logits of the last position."""
-    stream = dnn.Stream(dnn.Engine.default("gpu", runtime=runtime))
-    model = RandomLlama(stream, LLAMA_3_8B, context)
-    model.length = context - 1
-    logits = model.feed([1])
+@functools.cache
+def blank_weights(n, k):
+    u4, groups = dnn.DType.u4.numpy, (n, k // GROUP)
+    arrays = np.empty((n, k), u4), np.ones(groups, np.float16), np.zeros(groups, u4)
+    return QuantizedWeights(*arrays, group_size=GROUP)
+
+
+def our_side(stream, kind, batch, context):
+    """A call that queues the work, one that waits, and the logits of a first call."""
+    model = RandomLlama(stream, context, batch)
+    tokens = np.random.default_rng(0).integers(0, model.config.vocab_size, (batch, context))
+    if kind == "prompt":
+        prompts = tokens.tolist()
+
+        def work():
+            model.lengths[:] = 0
+            model.feed(prompts)
+
+    else:
+        earlier = random_halves(stream.engine, model.cache.dims)
+        fill = model.call(dnn.ReorderDesc(stream.engine, earlier.desc, model.cache), src=earlier)
+        for layer in model.layers:
+            fill(dst=layer.keys)
+            fill(dst=layer.values)
+        model.send(tokens[:, 0], [context] * batch)
+        with stream.record() as step:  # The example's own, but the texts keep their length.
+            model.forward(batch)
+            model.advance(src_1=0)
+        work = functools.partial(step, stream)
+
+    work()
+    logits = model.logits.numpy()
     assert np.isfinite(logits).all() and logits.any()
-    return functools.partial(model.token_step, stream), stream.wait, logits
+    return work, stream.wait, logits
+
+
+def torch_random(*dims):
+    return torch.randn(dims, dtype=torch.bfloat16, device="cuda")
 
 
 def int4_layer(k, n):
@@ -92,60 +141,112 @@ def int4_layer(k, n):
     return lambda x: torch._weight_int4pack_mm(x, weights, GROUP, parameters)
 
 
-def torch_step(context):
+def bf16_layer(k, n):
+    return functools.partial(functional.linear, weight=torch_random(n, k) * k**-0.5)
+
+
+@functools.lru_cache(maxsize=1)
+def torch_weights(layer):
+    """The embeddings, the four layers of each block, and the head."""
+    c = SimpleNamespace(**LLAMA_3_8B)
+    width, wide = c.hidden_size, c.intermediate_size
+    qkv = width + 2 * c.num_key_value_heads * width // c.num_attention_heads
+    shapes = (width, qkv), (width, width), (width, 2 * wide), (wide, width)
+    blocks = [[layer(*shape) for shape in shapes] for _ in range(c.num_hidden_layers)]
+    return torch_random(c.vocab_size, width), blocks, layer(width, c.vocab_size)
+
+
+def torch_forward(kind, batch, context):
     c = SimpleNamespace(**LLAMA_3_8B)
     width, heads, kv_heads = c.hidden_size, c.num_attention_heads, c.num_key_value_heads
-    dim, wide = width // heads, c.intermediate_size
-    random = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    shapes = (width, width + 2 * kv_heads * dim), (width, width), (width, 2 * wide), (wide, width)
-    layers = [
-        (*(int4_layer(*shape) for shape in shapes), random(2, 1, kv_heads, context, dim))
-        for _ in range(c.num_hidden_layers)
-    ]
-    head, embedding, gain = int4_layer(width, c.vocab_size), random(1, width), random(width)
-    cos, signed_sin = random(dim), random(dim)
+    dim, new = width // heads, context if kind == "prompt" else 1
+    table, blocks, head = torch_weights(bf16_layer if kind == "prompt" else int4_layer)
+    caches = [torch_random(2, batch, kv_heads, context, dim) for _ in blocks]
+    gain, cos, signed_sin = torch_random(width), torch_random(new, dim), torch_random(new, dim)
+    tokens = torch.randint(0, c.vocab_size, (batch * new,), device=table.device)
 
-    def step():
-        x = embedding
-        for qkv, out, gate_up, down, cache in layers:
-            h = qkv(functional.rms_norm(x, (width,), gain)).view(1, -1, 1, dim)
+    def forward():
+        x = functional.embedding(tokens, table)
+        for (qkv, out, gate_up, down), cache in zip(blocks, caches, strict=True):
+            h = qkv(functional.rms_norm(x, (width,), gain))
+            h = h.view(batch, new, -1, dim).transpose(1, 2)
             qk = h[:, : heads + kv_heads]
             torch.addcmul(qk * cos, qk.roll(dim // 2, -1), signed_sin, out=qk)
-            cache[..., -1:, :] = h[:, heads:].view(2, 1, kv_heads, 1, dim)
-            mixed = functional.scaled_dot_product_attention(h[:, :heads], *cache, enable_gqa=True)
-            x = x + out(mixed.reshape(1, width))
+            cache[..., -new:, :] = h[:, heads:].unflatten(1, (2, kv_heads)).transpose(0, 1)
+            mixed = functional.scaled_dot_product_attention(
+                h[:, :heads], *cache, is_causal=new > 1, enable_gqa=True
+            )
+            x = x + out(mixed.transpose(1, 2).reshape(-1, width))
             gate, up = gate_up(functional.rms_norm(x, (width,), gain)).chunk(2, -1)
             x = x + down(functional.silu(gate) * up)
-        return head(functional.rms_norm(x, (width,), gain))
+        return head(functional.rms_norm(x[new - 1 :: new], (width,), gain)).argmax(-1)
 
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return lambda weights=step: graph.replay(), torch.cuda.synchronize, None
+    return forward
 
 
-def milliseconds(replay, wait, _):
+def torch_sides(*row):
+    """A graph for each SDPA back end that takes the problem."""
+    forward, sides = torch_forward(*row), {}
+    for name, backend in SDPA_BACKENDS.items():
+        with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
+            try:
+                forward()
+            except RuntimeError as error:
+                if "No available kernel" not in str(error):
+                    print(f"torch's {name} back end is left out: {error}")
+                continue
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                forward()
+        sides[name] = graph.replay, torch.cuda.synchronize, forward  # The last keeps the tensors.
+    return sides
+
+
+def milliseconds(calls, work, wait, _):
     wait()
     start = time.perf_counter()
-    for _ in range(STEPS):
-        replay()
+    for _ in range(calls):
+        work()
     wait()
-    return (time.perf_counter() - start) / STEPS * 1000
+    return (time.perf_counter() - start) / calls * 1000
+
+
+def measure(streams, kind, batch, context):
+    label = f"prompt of {context}" if kind == "prompt" else f"step, {batch} x {context}"
+    ours = {name: our_side(stream, kind, batch, context) for name, stream in streams.items()}
+    first, *others = (logits for _, _, logits in ours.values())
+    for logits in others:
+        np.testing.assert_array_equal(logits, first, "the runtimes' logits differ")
+    theirs = torch_sides(kind, batch, context)
+    sides = ours | theirs
+    rounds = [[milliseconds(CALLS[kind], *side) for side in sides.values()] for _ in range(ROUNDS)]
+    times = dict(zip(sides, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    best, own = min(theirs, key=times.get), [times[name] for name in ours]
+    cells = [label, *(f"{ms:.2f}" for ms in own), f"{times[best]:.2f} ({best})"]
+    print("|", " | ".join([*cells, f"{times[best] / own[-1]:.2f}x"]), "|", flush=True)
+
+
+def batch_and_context(text):
+    batch, context = map(int, text.split("x"))
+    return batch, context
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--contexts", type=int, nargs="+", default=[32, 2048, 8192])
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: ms per step\n")
-    print("| context | dnnpy, OpenCL | dnnpy, CUDA | torch | CUDA's speed |\n|---|---|---|---|---|")
-    for context in parser.parse_args().contexts:
-        sides = our_step("opencl", context), our_step("cuda", context), torch_step(context)
-        np.testing.assert_array_equal(sides[0][2], sides[1][2], "the runtimes' logits differ")
-        rounds = [[milliseconds(*side) for side in sides] for _ in range(ROUNDS)]
-        opencl, cuda, peer = map(statistics.median, zip(*rounds, strict=True))
-        row = f"| {context} | {opencl:.2f} | {cuda:.2f} | {peer:.2f} | {peer / cuda:.2f}x |"
-        print(row, flush=True)
+    steps, runtimes = [(1, 32), (1, 64), (1, 2048), (1, 8192), (16, 2048)], ["opencl", "cuda"]
+    add = parser.add_argument
+    add("--steps", type=batch_and_context, nargs="*", default=steps, metavar="BATCHxCONTEXT")
+    add("--prompts", type=int, nargs="*", default=[2048], metavar="TOKENS")
+    add("--runtimes", nargs="+", choices=runtimes, default=runtimes)
+    options = parser.parse_args()
+    streams = {r: dnn.Stream(dnn.Engine.default("gpu", runtime=r)) for r in options.runtimes}
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: ms\n")
+    titles = ["work", *(f"dnnpy, {r}" for r in streams), "torch", f"speed of {[*streams][-1]}"]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|", flush=True)
+    for batch, context in options.steps:
+        measure(streams, "step", batch, context)
+    for tokens in options.prompts:
+        measure(streams, "prompt", 1, tokens)
 
 
 if __name__ == "__main__":

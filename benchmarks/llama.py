@@ -25,8 +25,8 @@ def our_side(stream, options):
     model = example.Llama(stream, checkpoint, options.weights, context)
 
     def generate(prompt, count):
-        model.length = 0
-        return model.generate(prompt, count)
+        model.lengths[:] = 0
+        return model.generate([prompt], count)
 
     return {f"dnnpy {options.weights}": generate}
 

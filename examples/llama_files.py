@@ -184,8 +184,16 @@ def read_embeddings(checkpoint: Checkpoint, c: SimpleNamespace) -> np.ndarray:
     is_shared = c.tie_word_embeddings and not is_stored(checkpoint, EMBEDDINGS)
     name = HEAD if is_shared and is_stored(checkpoint, HEAD) else EMBEDDINGS
     if name in checkpoint.layers:
-        return checkpoint.layer(name).dequantize()
-    return checkpoint.tensor(f"{name}.weight")
+        table = checkpoint.layer(name).dequantize()
+    else:
+        table = checkpoint.tensor(f"{name}.weight")
+    require_shape("an embedding", table.shape[1:], (c.hidden_size,))
+    return table
+
+
+def require_shape(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if shape != wanted:
+        raise ValueError(f"{name} has shape {shape}, but config.json calls for {wanted}")
 
 
 def read_layer(checkpoint: Checkpoint, name: str, dtype: str) -> Weights:
@@ -200,9 +208,10 @@ def read_layer(checkpoint: Checkpoint, name: str, dtype: str) -> Weights:
     return quantize(weights, dtype, group_size, bias=bias)
 
 
-def join(layers: Sequence[Weights], dtype: dnn.DType) -> Weights:
+def join(layers: Sequence[Weights], dtype: dnn.DType, interleave: bool) -> Weights:
     """Stacks layers. Where per-layer settings store them differently, it stacks their floats."""
     try:
-        return stack(layers)
+        return stack(layers, interleave=interleave)
     except dnn.InvalidArguments:
-        return stack([FloatWeights(x.dequantize(), dtype, bias=x.bias) for x in layers])
+        floats = [FloatWeights(x.dequantize(), dtype, bias=x.bias) for x in layers]
+        return stack(floats, interleave=interleave)

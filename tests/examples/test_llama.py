@@ -71,7 +71,8 @@ def assert_same_logits(ours, theirs, ends):
     exact = theirs(torch.tensor([TOKENS[: ends[-1]]])).logits[0].numpy()
     tolerance = exact.std() * {"f32": 1e-4, "f16": 2e-2}[ours.dtype]
     for start, end in itertools.pairwise([0, *ends]):
-        np.testing.assert_allclose(ours.feed(TOKENS[start:end]), exact[end - 1], 0, tolerance)
+        ours.feed([TOKENS[start:end]])
+        np.testing.assert_allclose(ours.logits.numpy()[0], exact[end - 1], 0, tolerance)
 
 
 @pytest.mark.parametrize("weights", ["f32", "f16", "s8", "u4"])
@@ -86,11 +87,26 @@ def test_logits_equal_those_of_the_same_rounded_weights(stream, tiny, weights):
 
 @pytest.mark.parametrize("weights", ["f32", "u4"])
 def test_nothing_is_built_or_allocated_after_the_first_token(engine, tiny, weights):
-    tokens = llama.Llama(Stream(engine), tiny.files, weights, 512).generate([7], 512)
+    tokens = llama.Llama(Stream(engine), tiny.files, weights, 512).generate([[7]], 512)
     next(tokens)
     before = engine.programs_built, engine.buffers_allocated
     assert len(list(tokens)) == 511
     assert (engine.programs_built, engine.buffers_allocated) == before
+
+
+def test_prompts_of_different_lengths_continue_as_each_does_alone(stream, tiny, monkeypatch):
+    """The pieces cut through the prompts, and the texts grow across the ends of their pages."""
+    monkeypatch.setitem(llama.Llama.feed.__globals__, "MOST_ROWS", 100)
+    prompts = [TOKENS[:60], TOKENS[60:61], TOKENS[61:250], TOKENS[250:]]
+    ours = llama.Llama(stream, tiny.files, "f32", 200, len(prompts))
+    for layer in ours.layers:
+        for cache in (layer.keys, layer.values):
+            cache.write(stream, np.full(cache.desc.dims, np.nan))
+    added = np.transpose(list(ours.generate(prompts, 10)))
+    for prompt, tokens, logits in zip(prompts, added, ours.logits.numpy(), strict=True):
+        exact = tiny.model(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0].numpy()
+        np.testing.assert_array_equal(tokens, exact[len(prompt) - 1 :].argmax(-1))
+        np.testing.assert_allclose(logits, exact[-1], 0, exact.std() * 1e-4)
 
 
 LLAMA3_ROPE = {
@@ -190,9 +206,13 @@ def test_the_text_equals_that_of_transformers_and_needs_no_torch(tiny):
 
 def test_a_full_context_is_refused(stream, tiny):
     model = llama.Llama(stream, tiny.files, "f32", 4)
-    model.feed([1, 2, 3])
+    model.feed([[1, 2, 3]])
     with pytest.raises(ValueError, match="2 tokens after 3: the context is 4"):
-        model.feed([4, 5])
+        model.feed([[4, 5]])
+    with pytest.raises(ValueError, match="2 prompts for a batch of 1"):
+        model.feed([[4], [5]])
+    with pytest.raises(ValueError, match="filled the context of 4"):
+        list(model.generate([[4]], 2))
 
 
 @pytest.fixture
@@ -218,6 +238,9 @@ def test_it_stops_at_the_end_token(command):
     settings = json.dumps({"eos_token_id": [int(words[2][1:]), 200]}, indent=1)
     Path("generation_config.json").write_text(settings, "utf-8-sig", newline="\r\n")
     assert command("--max-tokens", "5").splitlines()[0].split() == words[:3]
+    short, other = command("--max-tokens", "5", "--prompt", "w9 w8").split("\n\n")[:2]
+    assert short.split() == words[:3]
+    assert other.startswith("w9 w8 ") and len(other.split()) == 7
 
 
 @pytest.mark.parametrize(
@@ -294,7 +317,7 @@ def test_mistral_has_a_window_unless_it_is_null():
         ({"hidden_size": 64}, "an embedding has shape (192,), but config.json calls for (64,)"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2.input_layernorm.weight'"),
-        ({"intermediate_size": 8}, "gate_proj has shape (320, 192), but config.json calls for (8,"),
+        ({"intermediate_size": 8}, "up_proj has shape (640, 192), but config.json calls for (16,"),
     ],
 )
 def test_a_model_that_it_cannot_run_is_refused(command, change, message):
