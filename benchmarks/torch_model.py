@@ -127,7 +127,7 @@ def run_side(side, options, folder, pipe):
     for name in ("DNNPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH"):
         os.environ[name] = os.path.join(folder, side.replace(":", "-"), name)
     torch._inductor.config.compile_threads = 1
-    torch.set_num_threads(2)
+    torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     kind, batch = side.split(":")
     model, seconds = load(kind, options)

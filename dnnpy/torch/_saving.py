@@ -51,7 +51,7 @@ def standard_form(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     # compressed-tensors' target "Linear" takes in subclasses too.
     subclasses = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
     ignore = [name for name in subclasses if name not in layers]
-    return state, _compressed_config({**{s: ["Linear"] for s in ranked[:1]}, **named}, ignore)
+    return state, _compressed_config(named | {s: ["Linear"] for s in ranked[:1]}, ignore)
 
 
 def _with_stored_names(model: Any, names: list[str]) -> list[str]:

@@ -243,3 +243,19 @@ def test_only_our_errors_come_from_a_malformed_blob_with_a_right_checksum(
     body = b"dnnpyblb" + struct.pack("<II", 1, len(header) + miscount) + header + tail
     with contextlib.suppress(dnn.InvalidArguments):
         matmul_desc(engine, impl="ref").create(sealed(body[:cut]))
+
+
+def test_a_lazy_primitive_builds_only_what_its_calls_need(rng):
+    stream = dnn.Stream(engine := dnn.Engine())
+    a, b = rng.random((3, 24), np.float32), rng.random((24, 40), np.float32)
+    src, weights = (dnn.Memory.from_numpy(engine, array) for array in (a, b))
+    dst = dnn.Memory(engine, dnn.MemoryDesc((3, 40), "f32"))
+    rows = [dnn.MemoryDesc((dnn.RUNTIME, columns), "f32") for columns in (24, 40)]
+    pd = dnn.MatmulDesc(engine, rows[0], weights.desc, rows[1])
+    primitive = pd.create_lazily()
+    assert (engine.programs_built, primitive.impl) == (0, pd.impl)
+    primitive.execute(stream, src=src, weights=weights, dst=dst)
+    np.testing.assert_allclose(dst.numpy(), a.astype(np.float64) @ b, rtol=1e-6)
+    needed = engine.programs_built
+    pd.create()
+    assert 0 < needed < engine.programs_built
