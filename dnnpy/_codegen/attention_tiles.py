@@ -11,6 +11,7 @@ from .epilogue import real_literal
 from .kernel import Grid, Launch, require
 from .problem import MAX_INDEX
 from .source import Source
+from .view import View
 
 _MAX_HEAD_SIZE = 512
 _COMBINE_GROUP = 256
@@ -146,18 +147,28 @@ def _declare_accessors(source: Source[AttentionProblem], problem: AttentionProbl
         if view := problem.views.get(name):
             offset = source.offset(name, list("bhij")[: len(view.extents)])
             source.code(f"#define {name}_at(b, h, i, j) ({offset})")
-    for name in ("key", "value"):
-        # Eight elements as words, since each narrower element would take a whole register.
-        dtype = problem.views[name].dtype
-        words = f"uint{max(8, dtype.bits) // 4}"
-        source.define(
-            **{
-                f"{name}_words": words,
-                f"{name}_to_words": f"as_{words}",
-                f"{name}_from_words": f"as_{accessors.storage_type(dtype)}8",
-            }
-        )
     for name in ("query", "key", "value"):
+        source.code(_word_macros(name, problem.views[name]))
         for suffix, neutral in (("scales", 1), ("zero_points", 0)):
             if f"{name}_{suffix}" not in problem.views:
                 source.code(accessors.absent_macros(f"{name}_{suffix}", neutral))
+
+
+def _word_macros(name: str, view: View) -> str:
+    """`X_get8` and `X_decode8` on words, as each narrower element would take a register."""
+    bits = view.dtype.bits
+    words = f"uint{max(8, bits) // 4}"
+    get = f"as_{words}({name}_get8(b, i, j))"
+    if bits >= 8 and view.is_aligned(3, 8):
+        get = f"*(global const {name}_words*)({name}_ptr + {name}_offset(b, i, j))"
+    vector = f"{accessors.storage_type(view.dtype)}8"
+    stored = f"as_{vector}(words)"
+    if bits in (8, 16):  # By shifts: a compiler would fold a cast into the load, and narrow it.
+        places = [divmod(lane * bits, 32) for lane in range(8)]
+        elements = ", ".join(f"(words).s{word} >> {shift}" for word, shift in places)
+        stored = f"convert_{vector}((uint8)({elements}))"
+    return (
+        f"typedef {words} {name}_words __attribute__((aligned({min(max(8, bits), 16)})));\n"
+        f"#define {name}_get_words(b, i, j) ({get})\n"
+        f"#define {name}_decode_words(words) {name}_decode8({stored})"
+    )

@@ -27,7 +27,7 @@ typedef struct { value_words words; float scale; } ValueChunk;
 #define FETCH(t, chunks, column)                                                    \
     UNROLL for (int s = 0; s < STEPS; s++) {                                        \
         const idx b = flat_page(tile, slots[s]), i = slots[s].index;                \
-        chunks[s].words = t##_to_words(t##_get8(b, i, column));                     \
+        chunks[s].words = t##_get_words(b, i, column);                              \
         chunks[s].scale = t##_scales_load(b, i, column);                            \
     }
 #define FIND_SLOTS(first) \
@@ -66,7 +66,7 @@ kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAM
         FETCH(value, values, value_column)
         FIND_SLOTS(first + TILE_KEYS);
         UNROLL for (int s = 0; s < STEPS; s++) {
-            const float8 key = key_decode8(key_from_words(keys[s].words));
+            const float8 key = key_decode_words(keys[s].words);
             UNROLL for (int r = 0; r < TILE_ROWS; r++)
                 dots[(r * TILE_KEYS + s * KEY_LANES + key_lane) * PITCH + lane] =
                     dot8(queries[r], key) * keys[s].scale;
@@ -93,7 +93,7 @@ kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAM
                 totals[r].softmax.sum += weights[r][s] = weight_of(totals[r].softmax, weights[r][s]);
         }
         UNROLL for (int s = 0; s < STEPS; s++) {
-            const float8 value = value_decode8(value_from_words(values[s].words));
+            const float8 value = value_decode_words(values[s].words);
             UNROLL for (int r = 0; r < TILE_ROWS; r++)
                 totals[r].values += weights[r][s] * values[s].scale * value;
         }
