@@ -143,9 +143,10 @@ def _combine_parts(problem: AttentionProblem, facts: DeviceFacts) -> int:
 
 def _declare_accessors(source: Source[AttentionProblem], problem: AttentionProblem) -> None:
     """`X_at(b, h, i, j)` is an offset by all four indices, with no flat batch to take apart."""
-    for name in ("key", "value", "mask", "lse"):
+    for name in ("key", "value", "mask", "sinks", "lse"):
         if view := problem.views.get(name):
-            offset = source.offset(name, list("bhij")[: len(view.extents)])
+            rank = len(view.extents)
+            offset = source.offset(name, list("h" if rank == 1 else "bhij"[:rank]))
             source.code(f"#define {name}_at(b, h, i, j) ({offset})")
     for name in ("query", "key", "value"):
         source.code(_word_macros(name, problem.views[name]))

@@ -189,8 +189,11 @@ def _score_dims(descs: Descs) -> Dims:
     else:
         _expect(descs, "query", (sequences, *descs["query"].dims[1:]), f"[B, H, S, D], {source}")
     _expect(descs, "kv_lengths", (sequences,), f"[B], {source}")
-    _expect(descs, "sinks", (heads,), "one for each query head")
-    _expect(descs, "lse", (batch, heads, queries), "query's first three")
+    full_rank = {name for name, desc in descs.items() if len(desc.dims) == 4}
+    sinks = (1, heads, 1, 1) if "sinks" in full_rank else (heads,)
+    _expect(descs, "sinks", sinks, "one for each query head")
+    lse = (batch, heads, queries, 1) if "lse" in full_rank else (batch, heads, queries)
+    _expect(descs, "lse", lse, "one for each row of query")
     scores = (sequences, heads, queries, keys)
     if "mask" in descs:
         dims = descs["mask"].dims

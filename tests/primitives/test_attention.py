@@ -156,6 +156,17 @@ def test_zero_points_groups_and_the_epilogue(stream, rng):
     check_every_kernel(stream, rng, problem(9, 40, size=24, types="f32:u4", attr=attr))
 
 
+def test_sinks_and_lse_with_four_axes_in_f64(engine, stream, rng):
+    arguments = problem(3, 5, types="f64", sinks=True, lse=True)
+    four = {"sinks": Desc((1, 4, 1, 1), "f32"), "lse": Desc((2, 4, 3, 1), "f64", "acbd")}
+    pd = dnn.AttentionDesc(engine, **arguments | four)
+    values = random_inputs(rng, pd.args)
+    results = execute(pd, stream, values)
+    expected = attention(values | {"sinks": values["sinks"].ravel()}, arguments)
+    np.testing.assert_allclose(results["dst"], expected["dst"][0], rtol=0, atol=1e-13)
+    np.testing.assert_allclose(results["lse"][..., 0], expected["lse"][0], rtol=0, atol=1e-13)
+
+
 def test_misaligned_buffers(engine, stream, rng):
     arguments = CASES["decode"]
     check_attention(dnn.AttentionDesc(engine, **arguments), stream, rng, arguments, misalign=1)

@@ -45,7 +45,8 @@ INLINE Partial merged(Partial a, Partial b) {
 // For a partial over all of the row's keys.
 INLINE void store_row(PARAMS, Row row, idx n, Partial whole) {
 #if HAS_sinks
-    whole = merged(whole, (Partial){(real8)0, {sinks_load(0, 0, row.head), 1}});
+    const real sink = sinks_decode(sinks_get(sinks_at(0, row.head, 0, 0)));
+    whole = merged(whole, (Partial){(real8)0, {sink, 1}});
 #endif
     const real sum = whole.softmax.sum;
     store_result_upto8(ARGS, sum == 0 ? (real8)0 : whole.values * (1 / sum), flat_head(row), row.token, n);
