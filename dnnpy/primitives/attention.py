@@ -15,12 +15,22 @@ from ..cpu.attention.kernels import CpuBlocked, CpuDecode
 from ..gpu.generic.attention.decode import AttentionDecode
 from ..gpu.generic.attention.ref import AttentionRef
 from ..gpu.generic.attention.tiled import AttentionTiled
+from ..gpu.nvidia.attention.mma import Mma, MmaDecode, MmaLarge
 from .base import layouts
 from .base.descriptor import Descriptor, Work
 from .base.layouts import Views
 from .base.side_views import Descs, dst_mode
 
-ATTENTION = (CpuDecode(), CpuBlocked(), AttentionDecode(), AttentionTiled(), AttentionRef())
+ATTENTION = (
+    MmaDecode(),
+    MmaLarge(),
+    Mma(),
+    CpuDecode(),
+    CpuBlocked(),
+    AttentionDecode(),
+    AttentionTiled(),
+    AttentionRef(),
+)
 
 _ALIGNMENTS = ("bottom_right", "top_left")
 _INDEX_TENSORS = ("kv_lengths", "query_offsets", "block_table")
