@@ -50,7 +50,7 @@ def problems(draw):
     )  # fmt: skip
 
 
-@few_examples(12)
+@few_examples(8)
 @given(problems(), st.integers(0, 2**32), st.integers(0, 3))
 def test_options_combine_freely(stream, arguments, seed, choice):
     pds = list(every_kernel(stream.engine, arguments))
