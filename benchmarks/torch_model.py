@@ -212,7 +212,7 @@ def main():
     parser.add_argument("--sides", nargs="+", default=SIDES, metavar="KIND:BATCH")
     parser.add_argument("--blocks", type=int, help="fewer than 32 compile sooner")
     parser.add_argument("--cache", type=int, default=128, help="the static cache's length")
-    parser.add_argument("--attention", choices=("sdpa", "grouped"), default="sdpa")
+    parser.add_argument("--attention", choices=("sdpa", "grouped", "dnnpy"), default="sdpa")
     parser.add_argument("--profile", action="store_true", help="list the longest kernels")
     parser.add_argument("--timeout", type=float, default=300, help="seconds to load and compile")
     options = parser.parse_args()
