@@ -16,6 +16,7 @@ from ..gpu.generic.attention.decode import AttentionDecode
 from ..gpu.generic.attention.ref import AttentionRef
 from ..gpu.generic.attention.tiled import AttentionTiled
 from ..gpu.nvidia.attention.mma import Mma, MmaDecode, MmaLarge
+from ..gpu.nvidia.attention.wgmma import Wgmma
 from .base import layouts
 from .base.descriptor import Descriptor, Work
 from .base.layouts import Views
@@ -23,6 +24,7 @@ from .base.side_views import Descs, dst_mode
 
 ATTENTION = (
     MmaDecode(),
+    Wgmma(),
     MmaLarge(),
     Mma(),
     CpuDecode(),

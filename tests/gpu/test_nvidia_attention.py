@@ -73,12 +73,17 @@ def tensor_cores(stream, monkeypatch):
 
 @pytest.mark.parametrize("name", RUN)
 def test_against_float64(tensor_cores, rng, name):
-    pd = dnn.AttentionDesc(tensor_cores.engine, **RUN[name])
-    assert pd.create().impl.startswith("nvidia:sdpa:mma")
-    check_attention(pd, tensor_cores, rng, RUN[name])
+    """Every tensor-core kernel that takes the case on a GPU, and the first of them elsewhere."""
+    engine = tensor_cores.engine
+    impls = [impl for impl in dnn.AttentionDesc(engine, **RUN[name]).impls if "nvidia" in impl]
+    assert impls
+    for impl in impls if engine.kind == "gpu" else impls[:1]:
+        pd = dnn.AttentionDesc(engine, **RUN[name], impl=impl)
+        assert pd.create().impl == impl
+        check_attention(pd, tensor_cores, rng, RUN[name])
 
 
-@pytest.mark.parametrize(("sm", "prefill"), [(80, "mma"), (89, "mma"), (90, "mma_large")])
+@pytest.mark.parametrize(("sm", "prefill"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
 def test_few_queries_decode_and_more_take_tiles(engine, sm, prefill):
     picks = [lowered(engine, sm, llama(queries, 4096)).impl for queries in (1, 4, 2048)]
     assert picks == [f"nvidia:sdpa:{name}" for name in ("mma_decode", "mma_decode", prefill)]
@@ -97,6 +102,8 @@ ASSEMBLED = {
     "prefill 96": (90, llama(2048, 2048, 96)),
     "prefill 128": (90, llama(2048, 2048)),
     "prefill 256": (90, llama(2048, 2048, 256)),
+    "masked": (90, llama(2048, 2048, mask=("bqk", "u8"))),
+    "s8 prefill": (90, llama(2048, 2048, types="f16:s8", attr=cache_scales(0b111))),
     "serving": (90, llama(2048, 2048, ragged=True, **PAGED)),
     "everything": (80, CASES["everything"]),
     "decode": (90, with_runtime_extents(llama(1, 4096, **PAGED))),
@@ -113,4 +120,5 @@ def test_assembles_without_spills(engine, name, tmp_path):
     assert lowering.impl.startswith("nvidia")
     (text,) = set(ptxas.programs(lowering))
     report = ptxas.assemble(text, sm, tmp_path)
+    assert "serialized" not in report
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, report

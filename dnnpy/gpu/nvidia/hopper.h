@@ -2,7 +2,7 @@
 // (TMA) and wgmma.
 //
 // The OpenCL compiler targets sm_90, which lacks some of them. SM90A turns those into PTX comments;
-// the compiled PTX is then retargeted to sm_90a and the marker removed (see wgmma.py).
+// the compiled PTX is then retargeted to sm_90a and the marker removed (ptx_edits.py).
 
 #include "gpu/nvidia/ptx.h"
 
@@ -33,6 +33,23 @@ INLINE void barrier_wait(uint address, uint parity) {
 // Lets the copy engine see barriers that were just initialised.
 INLINE void publish_barriers(void) {
     __asm__ volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async;" ::: "memory");
+}
+
+// A place in a ring of STAGES stages.
+typedef struct {
+    uint start, stage, phase;
+} Ring;
+
+INLINE void advance(Ring* ring) {
+    if (++ring->stage == STAGES) {
+        ring->stage = 0;
+        ring->phase ^= 1;
+    }
+}
+
+// One arrival for the warp.
+INLINE void signal(uint address) {
+    if (get_local_id(0) % 32 == 0) barrier_arrive(address);
 }
 
 // Told that it moves tf32, the copy engine rounds to nearest; wgmma alone would truncate.

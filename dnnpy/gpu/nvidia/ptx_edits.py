@@ -8,3 +8,7 @@ UNCOMMENT_SM90A = (b"//sm90a ", b"")
 def resident(groups: int) -> tuple[bytes, bytes]:
     """Gives a kernel the registers with which `groups` work-groups fit a multiprocessor."""
     return b".reqntid", b".minnctapersm %d\n.reqntid" % groups
+
+
+WGMMA = (SM90A, UNCOMMENT_SM90A, resident(1))
+"""setmaxnreg needs to know how many registers the kernel starts with."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...._codegen.attention_problem import AttentionProblem
 from ...._codegen.attention_tiles import Tiling, check_tileable
 from ...._codegen.kernel import Kernel, Launch, Refusal, require
+from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, product
@@ -17,6 +18,8 @@ _DECODE_ROWS = 16
 _MAX_SPLIT_KEYS = 1024
 _WARPS_PER_UNIT = 8
 """As many as the registers hold, at up to 255 for each thread."""
+_LONE_WARPS_PER_UNIT = 10
+"""Decoding a cache that needs no conversion takes fewer."""
 _ARRAY_REGISTERS = 190
 """For accumulators and loads in flight. The rest hold fragments and addresses."""
 _SHARED_PER_UNIT = {80: 164, 87: 164, 90: 228, 100: 228}
@@ -42,7 +45,7 @@ class Tile(NamedTuple):
         count = self.row_blocks * problem.n // 2 + scores
         count += 4 * scores * ("mask" in problem.views) + scores // 2 * bool(problem.softcap)
         passes = self.keys // (4 * self.warps)
-        if not _copies_async(problem):
+        if not copies_async(problem):
             for view in (problem.key, problem.value):
                 words = -(-view.extents[3] // 64) * max(8, view.dtype.bits) // 4
                 count += passes * (words + 1) * (1 if view.is_aligned(3, 8) else 2)
@@ -65,28 +68,15 @@ class _MmaAttention(Kernel[AttentionProblem]):
         raise Refusal(f"no tile of head sizes {problem.head_size} and {problem.n} fits")
 
     def check(self, problem: AttentionProblem, facts: DeviceFacts) -> None:
-        require(facts.nvidia_sm >= 80, "the device is not an NVIDIA GPU of sm_80 or later")
-        check_tileable(problem, facts)
-        half, views = problem.query.dtype, problem.views
-        require(half in (DType.f16, DType.bf16), f"query is {half}, not f16 or bf16")
-        require("query_scales" not in views, "query has scales")
-        for name in ("query", "key", "value"):
-            size, dtype = views[name].extents[3], views[name].dtype
-            require(
-                size % 16 == 0 and size <= _MAX_HEAD_SIZE,
-                f"{name}'s head size, {size}, is not a multiple of 16 up to {_MAX_HEAD_SIZE}",
-            )
-            require(dtype == half or dtype.bits <= 8, f"{name} is {dtype}, and query {half}")
-            require(f"{name}_zero_points" not in views, f"{name} has zero points")
-            scales = views.get(f"{name}_scales")
-            require(not (scales and scales.varies(3)), f"{name}'s scales change within a head")
+        check_tensor_cores(problem, facts)
         self.tile(problem, facts)
 
     def launches(self, problem: AttentionProblem, facts: DeviceFacts) -> list[Launch]:
         tile, half = self.tile(problem, facts), problem.query.dtype
         shared = 1024 * _SHARED_PER_UNIT.get(facts.nvidia_sm, 100)
-        groups = min(_WARPS_PER_UNIT // tile.warps, shared // (tile.shared_bytes(problem) + 1024))
         is_decode = tile.rows == _DECODE_ROWS
+        warps = _LONE_WARPS_PER_UNIT if is_decode and copies_async(problem) else _WARPS_PER_UNIT
+        groups = min(warps // tile.warps, shared // (tile.shared_bytes(problem) + 1024))
         tiling = Tiling(
             rows=tile.rows,
             keys=tile.keys,
@@ -97,13 +87,11 @@ class _MmaAttention(Kernel[AttentionProblem]):
             **({"max_split_keys": _MAX_SPLIT_KEYS} if is_decode else {}),
         )
         source = tiling.source(problem, facts)
+        define_operands(source, problem)
         source.define(
-            HALF=f'"{half}"',
-            IS_BF16=half == DType.bf16,
             MMA=f'"m16n8k16.row.col.f32.{half}.{half}.f32"',
             ROW_BLOCKS=tile.row_blocks,
-            COPIES_ASYNC=_copies_async(problem),
-            RAW_SCORES=_has_raw_scores(problem),
+            COPIES_ASYNC=copies_async(problem),
         )
         # Only sm_90a's code may declare more than the device reports.
         edits = (SM90A,) if tile.shared_bytes(problem) > facts.local_memory else ()
@@ -148,7 +136,30 @@ class MmaLarge(Mma):
         require(needed > facts.local_memory, f"the best tile needs only {needed} bytes")
 
 
-def _copies_async(problem: AttentionProblem) -> bool:
+def check_tensor_cores(problem: AttentionProblem, facts: DeviceFacts) -> None:
+    require(facts.nvidia_sm >= 80, "the device is not an NVIDIA GPU of sm_80 or later")
+    check_tileable(problem, facts)
+    half, views = problem.query.dtype, problem.views
+    require(half in (DType.f16, DType.bf16), f"query is {half}, not f16 or bf16")
+    require("query_scales" not in views, "query has scales")
+    for name in ("query", "key", "value"):
+        size, dtype = views[name].extents[3], views[name].dtype
+        require(
+            size % 16 == 0 and size <= _MAX_HEAD_SIZE,
+            f"{name}'s head size, {size}, is not a multiple of 16 up to {_MAX_HEAD_SIZE}",
+        )
+        require(dtype == half or dtype.bits <= 8, f"{name} is {dtype}, and query {half}")
+        require(f"{name}_zero_points" not in views, f"{name} has zero points")
+        scales = views.get(f"{name}_scales")
+        require(not (scales and scales.varies(3)), f"{name}'s scales change within a head")
+
+
+def define_operands(source: Source[AttentionProblem], problem: AttentionProblem) -> None:
+    half = problem.query.dtype
+    source.define(HALF=f'"{half}"', IS_BF16=half == DType.bf16, RAW_SCORES=_has_raw_scores(problem))
+
+
+def copies_async(problem: AttentionProblem) -> bool:
     return all(
         problem.views[name].dtype == problem.query.dtype
         and problem.views[name].is_aligned(3, 8)

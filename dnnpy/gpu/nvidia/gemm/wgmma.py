@@ -7,6 +7,7 @@ from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import round_up
 from .. import ptx_edits
+from ..wgmma_macro import wgmma_macro
 from . import packed, tiles
 from .operands import Operands
 from .tiled import TiledKernel, declare_tiles, stage_bytes
@@ -54,9 +55,9 @@ class Wgmma(TiledKernel):
             threads = 128 * (groups + 1)
             return (min(work_count(p), resident) * threads,), (threads,)
 
-        # setmaxnreg needs to know how many registers the kernel starts with.
-        edits = (ptx_edits.SM90A, ptx_edits.UNCOMMENT_SM90A, ptx_edits.resident(1))
-        return source.launch("gpu/nvidia/gemm/wgmma.cl", "wgmma_gemm", grid, binary_edits=edits)
+        return source.launch(
+            "gpu/nvidia/gemm/wgmma.cl", "wgmma_gemm", grid, binary_edits=ptx_edits.WGMMA
+        )
 
 
 def _stages(problem: GemmProblem, operands: Operands, tile: Tile, groups: int) -> int:
@@ -73,31 +74,12 @@ def _promotes(problem: GemmProblem, operands: Operands) -> bool:
 
 
 def _wgmma_macro(problem: GemmProblem, operands: Operands, width: int) -> str:
-    """`wgmma(sums, a, b, adds)`, which overwrites the sums unless `adds`.
-
-    It names every register of the sums, so it has to be generated.
-    """
     a, b = operands.src, operands.weights
-    count = width // 2
+    options = "" if problem.sums_integers else ", 1, 1"
     if operands.is_packed:
-        a_text = "{" + ", ".join(f"%{count + i}" for i in range(4)) + f"}}, %{count + 4}"
-        inputs = '"r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"(whole_descriptor(b))'
-        options = ", 1, 1, 0"
-    else:
-        a_text, inputs = (
-            f"%{count}, %{count + 1}",
-            '"l"(whole_descriptor(a)), "l"(whole_descriptor(b))',
-        )
-        options = "" if problem.sums_integers else ", 1, 1"
-        if a.dtype.bits == 16:
-            options += f", {a.is_transposed:d}, {b.is_transposed:d}"
-    shape = f"m64n{width}k{32 // operands.element_bytes}"
+        options += ", 0"
+    elif a.dtype.bits == 16:
+        options += f", {a.is_transposed:d}, {b.is_transposed:d}"
     types = f"{'s32' if problem.sums_integers else 'f32'}.{a.ptx_type}.{b.ptx_type}"
-    registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f"SUM_REGISTER((sums)[{i}])" for i in range(count))
-    adds = count + (5 if operands.is_packed else 2)
-    return (
-        f'#define wgmma(sums, a, b, adds) __asm__ volatile(SM90A "{{ .reg .pred p; '
-        f"setp.ne.u32 p, %{adds}, 0; wgmma.mma_async.sync.aligned.{shape}.{types} "
-        f'{{{registers}}}, {a_text}, p{options}; }}\\n" : {outputs} : {inputs}, "r"(adds))'
-    )
+    k = 32 // operands.element_bytes
+    return wgmma_macro("wgmma", width, k, types, operands.is_packed, options)

@@ -1,24 +1,10 @@
 // The ring of stages between the loader and the main loop of wgmma.cl, and its barriers.
 
-// A place in the ring. Barriers follow the stages and the staging area.
-typedef struct {
-    uint start, stage, phase;
-} Ring;
+// Barriers follow the stages and the staging area.
 #define stage_address(ring) ((ring).start + (ring).stage * STAGE_BYTES)
 #define stage_scales(ring) ((local uchar*)(size_t)(stage_address(ring) + A_BYTES + B_BYTES))
 #define full_barrier(ring) ((ring).start + STAGES * STAGE_BYTES + WARPS * 4096 + (ring).stage * 16)
 #define empty_barrier(ring) (full_barrier(ring) + 8)
-
-INLINE void advance(Ring* ring) {
-    if (++ring->stage == STAGES) {
-        ring->stage = 0;
-        ring->phase ^= 1;
-    }
-}
-
-INLINE void signal(uint address) {
-    if (get_local_id(0) % 32 == 0) barrier_arrive(address);
-}
 
 // The warps that fill the ring find their first work before they wait for the maps and barriers.
 INLINE void await_setup(void) {
