@@ -5,15 +5,15 @@
 // microsecond. So a sum must never be sent as 0. Its sign is flipped, after -0 was made +0.
 // The taker spins, so all splits of a tile must be resident at once.
 
-#define SIGN_BIT 0x80000000u
+#define FLOAT_SIGN 0x80000000u
 
 INLINE void publish_partial(global uint* place, float sum) {
-    __asm__ volatile("st.relaxed.gpu.global.u32 [%0], %1;" :: "l"(place), "r"(as_uint(sum + 0.0f) ^ SIGN_BIT));
+    __asm__ volatile("st.relaxed.gpu.global.u32 [%0], %1;" :: "l"(place), "r"(as_uint(sum + 0.0f) ^ FLOAT_SIGN));
 }
 
 // 0 while a sum that is expected has not arrived.
 INLINE uint peek_partial(global const uint* place, bool is_expected) {
-    uint word = SIGN_BIT;
+    uint word = FLOAT_SIGN;
     __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.gpu.global.u32 %0, [%1]; }"
                      : "+r"(word) : "l"(place), "r"((uint)is_expected));
     return word;
@@ -22,7 +22,7 @@ INLINE uint peek_partial(global const uint* place, bool is_expected) {
 // Leaves the place zero for the next launch.
 INLINE float take_partial(global uint* place, uint word) {
     __asm__ volatile("st.relaxed.gpu.global.u32 [%0], 0;" :: "l"(place));
-    return as_float(word ^ SIGN_BIT);
+    return as_float(word ^ FLOAT_SIGN);
 }
 
 // For a tile's many sums, which would take longer to clear than a fence does: they pass through the
