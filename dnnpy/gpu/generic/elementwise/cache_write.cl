@@ -24,11 +24,11 @@ typedef real Run;
 
 #ifdef HAS_cos
 #include "gpu/generic/elementwise/rotation.h"
+#define rotate_runs(left, right, position, pair) turn_runs(ARGS, left, right, position, pair)
 #else
 #define left_run(pair) 0
 #define right_run(pair, width) 0
-#undef turn_runs
-#define turn_runs(...)
+#define rotate_runs(left, right, position, pair)
 #endif
 
 typedef struct {
@@ -78,7 +78,7 @@ typedef struct {
         if (turns) {                                                               \
             runs.right_at = right_run(column, WIDTH);                              \
             runs.right = load_run(t, b, token.row, runs.right_at);                 \
-            turn_runs(ARGS, &runs.left, &runs.right, token.position, column);      \
+            rotate_runs(&runs.left, &runs.right, token.position, column);          \
         }                                                                          \
         return runs;                                                               \
     }
