@@ -24,6 +24,11 @@ class Rectangle(NamedTuple):
     pitch: int = 0
     host_pitch: int = 0
 
+    def split_off_last_row(self) -> tuple["Rectangle", "Rectangle"]:
+        rows = self.rows - 1
+        start, host_start = self.start + rows * self.pitch, self.host_start + rows * self.host_pitch
+        return self._replace(rows=rows), Rectangle(start, host_start, self.width)
+
 
 class Transfer:
     """The bytes that hold a tensor's elements, side by side on the host with the gaps left out."""

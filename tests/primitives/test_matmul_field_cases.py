@@ -1,6 +1,7 @@
 """Kinds of fault that users of similar libraries have met, each on every kernel that accepts it."""
 
 import hashlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def test_a_long_sum_has_the_same_bits_in_every_run_and_process(stream):
     here = digests_of_twenty_runs(stream)
     assert len(here) == len({line.split()[0] for line in here})
     script = f"from {__name__} import *; print(digests_of_twenty_runs(dnn.Stream(dnn.Engine())))"
-    assert run_python(script) == str(here)
+    assert run_python(script, cwd=Path(__file__).parent) == str(here)
 
 
 def test_gelu_tanh_of_large_magnitudes(stream):

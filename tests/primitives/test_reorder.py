@@ -79,6 +79,7 @@ def test_in_place(stream, rng, src_type, dst_type):
         np.testing.assert_array_equal(dst.numpy(), rounded(values, dst_type), pd.impl)
 
 
+@pytest.mark.opencl
 def test_only_the_function_takes_a_memory_of_another_context(stream):
     values = np.arange(6).reshape(2, 3)
     foreign = dnn.Memory.from_numpy(dnn.Engine(), values, Desc((2, 3), "f32", "ba"))

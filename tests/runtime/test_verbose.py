@@ -1,5 +1,6 @@
 """DNNPY_VERBOSE: its levels, and oneDNN's line format."""
 
+import os
 import re
 import time
 
@@ -144,7 +145,8 @@ def test_the_variable_prints_to_stdout_after_a_header():
     output = run_python(code, DNNPY_VERBOSE=1, DNNPY_VERBOSE_TIMESTAMP=1)
     version, template, device, call = output.splitlines()
     assert version == f"dnnpy_verbose,v1,info,dnnpy v{dnn.__version__}"
-    assert device.startswith("dnnpy_verbose,v1,info,") and "runtime:OpenCL" in device
+    runtime = "CUDA" if os.environ.get("DNNPY_RUNTIME") == "cuda" else "OpenCL"
+    assert device.startswith("dnnpy_verbose,v1,info,") and f"runtime:{runtime}" in device
     names = template.partition("template:")[2].split(",")
     _, _, stamp, _, *rest = call.split(",")
     fields = dict(zip(names, [stamp, *rest], strict=True))

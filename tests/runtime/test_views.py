@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from runtime_harness import matmul_desc, product_of_ones
 
@@ -29,6 +29,8 @@ def parts(draw):
 
 
 @given(part=parts(), blocking=st.booleans())
+@example(part=(MemoryDesc((3, 4), "f32"), (slice(0, 3, 1), slice(2, 4, 1))), blocking=True)
+@example(part=(MemoryDesc((4,), "u8"), (slice(0, 4, 3),)), blocking=False)
 def test_a_view_reads_and_writes_what_numpys_does(stream, part, blocking):
     (desc, slices), rng = part, np.random.default_rng(0)
     expected = rng.integers(0, 16, desc.dims)

@@ -39,13 +39,14 @@ def product_of_ones(pd, primitive=None, stream=None):
     return set(args["dst"].numpy().astype(float).ravel().tolist())
 
 
-def start_python(code, launcher=(), prelude=PRELUDE, **environment):
+def start_python(code, launcher=(), prelude=PRELUDE, cwd=None, **environment):
     folders = str(SUPPORT), str(Path(dnn.__file__).parent.parent), os.environ.get("PYTHONPATH")
     path = os.pathsep.join(filter(None, folders))
     settings = {**os.environ, "PYTHONPATH": path, "DNNPY_VERBOSE": "", **environment}
     return subprocess.Popen(
         [*launcher, sys.executable, "-c", prelude + textwrap.dedent(code)],
         env={name: str(value) for name, value in settings.items()},
+        cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

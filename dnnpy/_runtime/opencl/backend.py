@@ -20,7 +20,7 @@ from ..verbose import verbose
 from .compiler import binary_of, build
 from .devices import device_errors, facts_of, find_device
 from .program import OpenClProgram
-from .queue import OpenClQueue, copy_rectangle, is_complete
+from .queue import OpenClQueue, copy_rectangles, is_complete
 
 _PAGE = 4096
 """A CPU runtime may copy host memory that is aligned to less."""
@@ -115,9 +115,7 @@ class OpenClBackend(Backend):
     def read(self, buffer: Buffer, raw: Bytes, parts: Sequence[Rectangle]) -> None:
         with device_errors("reading a memory"):
             self.wait_for_writes(buffer.storage)
-            cl.wait_for_events(
-                [copy_rectangle(self._transfers, buffer.handle, raw, part, False) for part in parts]
-            )
+            cl.wait_for_events(copy_rectangles(self._transfers, buffer.handle, raw, parts, False))
 
     def check_event(self, event: object) -> None:
         if not isinstance(event, cl.Event):

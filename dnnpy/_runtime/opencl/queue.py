@@ -100,10 +100,7 @@ class OpenClQueue(Queue):
     ) -> cl.Event:
         with device_errors("writing a memory"):
             self._keep_order()
-            events = [
-                copy_rectangle(self._queue, buffer.handle, raw, part, to_device=True)
-                for part in parts
-            ]
+            events = copy_rectangles(self._queue, buffer.handle, raw, parts, to_device=True)
             done = events[0] if len(events) == 1 else cl.enqueue_marker(self._queue)
             if blocks:
                 done.wait()
@@ -156,7 +153,23 @@ class _OwnKernels:
             sized.kernels.give_back(kernel)
 
 
-def copy_rectangle(
+def copy_rectangles(
+    queue: cl.CommandQueue,
+    buffer: cl.Buffer,
+    raw: Bytes,
+    parts: Sequence[Rectangle],
+    to_device: bool,
+) -> list[cl.Event]:
+    events, size = [], buffer.size
+    for part in parts:
+        # NVIDIA's driver wants the gap after the last row inside the buffer too.
+        overhangs = part.start + part.rows * part.pitch > size
+        for piece in part.split_off_last_row() if overhangs else [part]:
+            events.append(_copy_rectangle(queue, buffer, raw, piece, to_device))
+    return events
+
+
+def _copy_rectangle(
     queue: cl.CommandQueue, buffer: cl.Buffer, raw: Bytes, part: Rectangle, to_device: bool
 ) -> cl.Event:
     where: dict[str, Any]
