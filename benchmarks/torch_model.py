@@ -28,9 +28,10 @@ CONFIGS = {
     "bf16": None,
     "int4": None,
     "dnnpy": DnnpyConfig("u4", GROUP),
+    "dnnpy-attention": DnnpyConfig("u4", GROUP),
     "dnnpy-head": DnnpyConfig("u4", GROUP, head="u8"),
 }
-SIDES = "bf16:1 dnnpy:1 int4:1 dnnpy-head:1 bf16:16 dnnpy:16".split()
+SIDES = "bf16:1 int4:1 dnnpy:1 dnnpy-attention:1 bf16:16 dnnpy:16 dnnpy-attention:16".split()
 
 
 class TorchInt4(torch.nn.Module):
@@ -100,7 +101,7 @@ def load(kind, options):
         state_dict=state,
         dtype=torch.bfloat16,
         device_map=options.device,
-        attn_implementation=options.attention,
+        attn_implementation="dnnpy" if kind == "dnnpy-attention" else options.attention,
         quantization_config=CONFIGS[kind],
     )
     for name, module in list(model.model.layers.named_modules()):
