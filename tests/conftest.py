@@ -11,6 +11,8 @@ _relaxed = {"deadline": None, "suppress_health_check": list(HealthCheck), "datab
 settings.register_profile("quick", max_examples=100, derandomize=True, **_relaxed)
 settings.register_profile("long", max_examples=3000, **_relaxed)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+# On several threads, torch's first cos or exp is now and then off by 1e-4 (pytorch issue 188792).
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
