@@ -56,6 +56,13 @@ class Kernel(abc.ABC, Generic[P]):
     fuses_glu: ClassVar[bool] = False
     """Whether it finishes a Glu through include/glu.h. Otherwise another launch does."""
 
+    features: ClassVar[frozenset[str]] = frozenset()
+    """Which of `Problem.features` it computes. It is not offered a problem with others."""
+
+    def is_emulated(self, facts: DeviceFacts) -> bool:
+        """Whether plain C stands in for its instructions here. Then only `impl=` chooses it."""
+        return False
+
     def layouts(self, problem: P, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         """What `any` should become, by view name; the default is row-major.
 

@@ -77,6 +77,11 @@ class Problem:
         steps = ("bias", "dropout_probability", "dst_scales", "dst_zero_points", "rounding_seed")
         return bool(self.post_ops) or any(name in self.views for name in steps)
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What a kernel would overlook unless it was written for it, in words."""
+        return frozenset()
+
     def mergeable_axes(self) -> Dims:
         """Each axis that may merge with the next, if the views allow it."""
         return tuple(range(len(self.dst.extents) - 1))

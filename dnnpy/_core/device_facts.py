@@ -20,8 +20,8 @@ class DeviceFacts:
     extensions: frozenset[str] = frozenset()
     vector_width: int = 1
     """Floats in a native vector register."""
-    zen4: bool = False
-    """Whether kernels may use the instructions of AMD's Zen 4 CPUs, which later ones have too."""
+    cpu_features: frozenset[str] = frozenset()
+    """What the CPU, the system and the compiler all allow, in Linux's names, and its vendor."""
     exact_division: bool = False
     """Whether a build may ask for correctly rounded f32 division and square root."""
     nvidia_sm: int = 0

@@ -84,7 +84,9 @@ class ProgramCache:
     def digest(self, text: ProgramText) -> str:
         """Names the binary that this device and driver make of `text`."""
         facts = self._builder.facts
-        identity = (facts.name, facts.platform, facts.driver, sorted(facts.extensions))
+        # Virtual machines give CPUs of many kinds one name.
+        abilities = facts.extensions | facts.cpu_features
+        identity = (facts.name, facts.platform, facts.driver, sorted(abilities))
         recipe = (facts.vector_width, text.options, text.binary_edits)
         return hashlib.sha256(f"{identity}{recipe}{text.source}".encode()).hexdigest()
 

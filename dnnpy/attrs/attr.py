@@ -15,7 +15,7 @@ from .post_ops import Glu, PostOp
 from .quant import Quant
 
 MAX_POST_OPS = 32
-FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
+FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any", "s8")
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 _ROUNDED_ARGUMENTS = ("dst", "diff_src", "diff_weights")
 _DYNAMIC_DEFAULTS = {"dynamic_mx": (DType.e8m0, (1, 32)), "dynamic_fp": (DType.f8_e4m3, (1, 16))}

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
 from dnnpy import MemoryDesc as Desc
-from dnnpy.cpu.gemm.tiles import Blocking
+from dnnpy.cpu.gemm.tiles import Blocking, is_zen4
 from dnnpy.post_ops import Binary, Eltwise, Sum
 
 STREAM, BLOCKED = "cpu:gemm:stream", "cpu:gemm:blocked"
@@ -180,8 +180,8 @@ def test_scaled_integers(stream, rng, impl, groups):
         (STREAM, "f32:u4:f32", {}),
         (STREAM, "bf16:u4:f32", {}),
         (STREAM, "bf16:s4:f32", {}),
-        (STREAM, "f32:u4:f32", {"zen4": False}),
-        (STREAM, "f32:s4:f32", {"zen4": False}),
+        (STREAM, "f32:u4:f32", {"cpu_features": frozenset()}),
+        (STREAM, "f32:s4:f32", {"cpu_features": frozenset()}),
         (STREAM, "f32:u4:f32", {"vector_width": 8}),
         (STREAM, "f32:s4:f32", {"vector_width": 8}),
     ],
@@ -217,7 +217,7 @@ def test_activations_are_rounded_only_as_fpmath_allows(stream, rng, fpmath):
     pd = describe(stream, (3, 100, 40), "f32:u4:f32", attr=quantized(fpmath=fpmath))
     values = random_arguments(rng, pd.args)
     src = values["src"]
-    if fpmath == "bf16" and stream.engine._backend.facts.zen4:
+    if fpmath == "bf16" and is_zen4(stream.engine._backend.facts):
         src = src.astype(dnn.DType.bf16.numpy).astype(np.float64)
     expected = src @ dequantized(values, pd.attr, "weights")
     np.testing.assert_allclose(execute(pd, stream, values)["dst"], expected, rtol=0, atol=2e-5)

@@ -14,6 +14,7 @@ from ..._core.device_facts import DeviceFacts
 from ..._core.errors import DeviceError, InvalidArguments
 from .. import tuning
 from ..failures import ForkState, driver_error
+from . import cpu
 
 _HOW_TO_GET_A_DEVICE = (
     "no OpenCL device was found. Install your GPU's driver, or a CPU runtime from dnnpy's "
@@ -21,9 +22,6 @@ _HOW_TO_GET_A_DEVICE = (
 )
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 _NVIDIA_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")
-_TARGETS_BELOW_AVX512 = ("core-avx2", "corei7-avx", "corei7")
-_FIRST_WITH_BF16 = "2026.22"
-"""The oldest release of Intel's CPU runtime that is known to compile bf16 dot products."""
 
 
 @contextlib.contextmanager
@@ -100,8 +98,8 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         local_memory=device.local_mem_size,
         max_parameter_bytes=device.max_parameter_size,
         extensions=extensions,
-        vector_width=_vector_width(device),
-        zen4=_kind(device) == "cpu" and _compiles_for_zen4(device),
+        vector_width=cpu.vector_width(device),
+        cpu_features=cpu.features(device),
         exact_division=bool(
             device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         ),
@@ -110,28 +108,6 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         else 0,
     )
     return attrs.evolve(facts, tuning=tuning.load(facts))
-
-
-def _vector_width(device: cl.Device) -> int:
-    """Told to compile for a CPU without AVX-512, Intel's runtime still reports the host's width."""
-    is_intel_cpu = _kind(device) == "cpu" and "Intel" in device.platform.name
-    if is_intel_cpu and os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") in _TARGETS_BELOW_AVX512:
-        return min(device.native_vector_width_float, 8)
-    return device.native_vector_width_float
-
-
-def _compiles_for_zen4(device: cl.Device) -> bool:
-    """OpenCL has no query for this, and a compiler aborts on an instruction that it lacks."""
-    if "Intel" in device.platform.name and (
-        "CL_CONFIG_CPU_TARGET_ARCH" in os.environ or device.driver_version < _FIRST_WITH_BF16
-    ):
-        return False
-    try:
-        with open("/proc/cpuinfo") as file:
-            first_core = set(file.read(8192).split())
-    except OSError:
-        return False
-    return {"AuthenticAMD", "avx512_bf16"} <= first_core
 
 
 def _kind(device: cl.Device) -> str:

@@ -12,6 +12,7 @@ from .tiles import (
     has_integer_operands,
     has_nibble_words,
     has_runs,
+    is_zen4,
     lanes,
     weights_k_group,
 )
@@ -56,7 +57,7 @@ class GemmStream(CpuGemm):
         if has_nibble_words(problem, facts):
             # The zero point is taken off each group's sum; short groups keep that sum small.
             k_group = k_group or 256
-            source.define(ZEN4=facts.zen4, BF16_PAIRS=_multiplies_pairs(problem, facts))
+            source.define(ZEN4=is_zen4(facts), BF16_PAIRS=_multiplies_pairs(problem, facts))
         else:
             stride = source.expression("row_stride", lambda p: p.weights.axes[-2].stride)
             source.define(ROW_STRIDE=stride)
@@ -82,7 +83,7 @@ class GemmStream(CpuGemm):
 def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
     """Whether bf16 dot products serve, which are twice as fast as any f32 kernel."""
     is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
-    has_instruction = facts.zen4 and lanes(facts) == 16
+    has_instruction = is_zen4(facts) and lanes(facts) == 16
     may_round = problem.src.dtype == DType.f32 and problem.fpmath in ("bf16", "any")
     return has_instruction and is_plain and (may_round or problem.src.dtype in _WITHIN_BF16)
 
@@ -90,7 +91,7 @@ def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
 def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:
     """Each strip of rows decodes the weights again."""
     if has_nibble_words(problem, facts):
-        return 128 if facts.zen4 else 32
+        return 128 if is_zen4(facts) else 32
     if problem.weights.dtype in _SLOW_TO_DECODE:
         return _STRIPS[lanes(facts)][0]
     return 16 if problem.weights.axes[-1].blocks else 8

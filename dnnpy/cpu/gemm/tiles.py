@@ -63,6 +63,11 @@ def panel_columns(facts: DeviceFacts) -> int:
     return 4 * lanes(facts)
 
 
+def is_zen4(facts: DeviceFacts) -> bool:
+    """Or a later CPU of AMD's."""
+    return {"AuthenticAMD", "avx512_bf16"} <= facts.cpu_features
+
+
 def compiles_natively(facts: DeviceFacts) -> bool:
     """Whether kernels become this CPU's machine code by way of LLVM, so that intrinsics work."""
     return facts.platform.startswith(_NATIVE_PLATFORMS)

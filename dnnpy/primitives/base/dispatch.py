@@ -73,6 +73,11 @@ def select(kernels: Kernels, problem: Problem, policy: Policy) -> Selection:
     for kernel in wanted:
         try:
             require(kernel not in skipped, "DNNPY_SKIP_IMPL turns it off")
+            is_named = policy.impl is not None and policy.impl.lower() in kernel.name.split(":")[-1]
+            require(
+                is_named or policy.impl == kernel.name or not kernel.is_emulated(facts),
+                "the device lacks its instructions, and only impl= asks for their emulation",
+            )
             own = _accepted(kernel, problem, facts, is_last=kernel is kernels[-1])
         except Refusal as refusal:
             verdicts.append(Verdict(kernel, str(refusal), location_of(refusal)))
@@ -95,6 +100,8 @@ def _accepted(kernel: Kernel[Any], problem: Problem, facts: DeviceFacts, is_last
     if not is_last:
         require(not problem.has_zero_extent, "an extent is 0")
         require(not problem.is_huge, "an extent needs 64-bit indices")
+    missing = sorted(problem.features - kernel.features)
+    require(not missing, f"it does not take {' or '.join(missing)}")
     if any(view.desc.is_any for view in problem.views.values()):
         part = main_part(kernel, problem)
         wishes = kernel.layouts(part, facts).items()
