@@ -240,7 +240,8 @@ def test_a_device_that_cannot_see_the_host_gets_copies(monkeypatch, engine):
 
 @on_each_device
 def test_after_a_warm_up_no_batch_size_compiles(device):
-    outputs = OUTPUTS + 200  # No other test has built this shape's programs.
+    # No other test has built this shape's programs, even if both devices use one engine.
+    outputs = OUTPUTS + (200 if device == "cpu" else 328)
     layer = Linear(torch.randn(outputs, INPUTS, device=device).bfloat16(), torch.ones(outputs))
     layer, engine = layer.half(), layer.descriptor.engine
     for rows, later in [([16], [9, 12]), (None, [1, 7, 100, 5000])]:
