@@ -31,12 +31,10 @@ def test_offsets_become_zero_and_counts_the_grids():
     assert sources == [*[b"0"] * 6, b"%nctaid.x", b"%nctaid.y", b"%nctaid.z"]
 
 
-def test_every_kernel_waits_before_its_first_access():
+def test_every_kernel_waits_before_its_first_instruction():
     one = b".entry k(.param .u64 p)\n.reqntid 32, 1, 1\n{\nld.global.u32 %r1, [%rd1];\n}\n"
-    function, *kernels = translate(b".func f()\n{\nret;\n}\n" + 2 * one, 90).split(b".entry")
-    assert b"griddepcontrol" not in function and len(kernels) == 2
-    for kernel in kernels:
-        assert kernel.index(b"\tgriddepcontrol.wait") < kernel.index(b"ld.global")
+    firsts = re.findall(rb"\{\s*(\S+);", translate(b".func f()\n{\nret;\n}\n" + 2 * one, 90))
+    assert firsts == [b"ret", b"griddepcontrol.wait", b"griddepcontrol.wait"]
 
 
 @pytest.mark.parametrize(

@@ -28,17 +28,6 @@ class _Thread(threading.local):
         self.contexts, self.mode = [], driver.CUstreamCaptureMode(0)
 
 
-class _Context(context.Context):
-    def __init__(self, ordinal):
-        super().__init__(ordinal)
-        self._push = driver.cuCtxPushCurrent
-
-    def _destroy(self, function, handle):
-        """What outlives the stand-in has no driver to go back to."""
-        if driver.cuCtxPushCurrent is self._push:
-            super()._destroy(function, handle)
-
-
 class SimulatedDriver:
     def __init__(self):
         self.device = dnn.Engine("cpu", runtime="opencl").device
@@ -53,7 +42,7 @@ class SimulatedDriver:
     def install(self, monkeypatch):
         for name in filter(lambda name: name.startswith("cu"), dir(self)):
             monkeypatch.setattr(driver, name, self._checked(name))
-        monkeypatch.setattr(backend, "primary_context", _Context)
+        monkeypatch.setattr(backend, "primary_context", context.Context)
         monkeypatch.setattr(backend, "nvidia_device", lambda name, bus: self.device)
         monkeypatch.setattr(program, "translate", lambda binary, sm: binary)
         return self

@@ -58,33 +58,26 @@ class SizedKernel:
     ) -> None:
         self._function, self.config = function, config
         self._stream: Any = None
-        self._counts = buffers, values
-        self._pack = struct.Struct(f"={buffers}Q{8 * values}sQ").pack_into
-        self._bytes = ctypes.create_string_buffer(8 * (buffers + values + 1))
-        # The buffers, the struct, and the parameter that `translate` may have added.
-        places = (8 * word for word in (*range(buffers + 1), buffers + values))
+        self._pack = struct.Struct(f"={buffers}Q{8 * values}s").pack_into
+        self._bytes = ctypes.create_string_buffer(8 * (buffers + values))
         start = ctypes.addressof(self._bytes)
-        self._pointers = (ctypes.c_void_p * (buffers + 2))(*(start + place for place in places))
+        self._pointers = (ctypes.c_void_p * (buffers + 1))(
+            *range(start, start + 8 * buffers + 8, 8)
+        )
         self.arguments = (config, handle, ctypes.addressof(self._pointers), 0)
 
-    def fill(
-        self,
-        stream: Any,
-        addresses: Sequence[int | None],
-        values: bytes,
-        is_in_own_graph: bool = False,
-    ) -> None:
+    def fill(self, stream: Any, addresses: Sequence[int | None], values: bytes) -> None:
         if stream is not self._stream:
             self._stream = self.config.hStream = stream
         if None in addresses:
             addresses = [address or 0 for address in addresses]
-        self._pack(self._bytes, 0, *addresses, values, is_in_own_graph)
+        self._pack(self._bytes, 0, *addresses, values)
 
     def copy(self) -> "SizedKernel":
-        c = self.config
+        c, buffers = self.config, len(self._pointers) - 1
         block = (c.blockDimX, c.blockDimY, c.blockDimZ)
         items = (c.gridDimX * block[0], c.gridDimY * block[1], c.gridDimZ * block[2])
-        return self._function.with_grid(items, block, *self._counts)
+        return self._function.with_grid(items, block, buffers, len(self._bytes) // 8 - buffers)
 
 
 @functools.cache

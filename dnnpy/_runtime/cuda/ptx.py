@@ -10,23 +10,11 @@ FIRST_SM_WITH_DEPENDENT_LAUNCH = 90
 # of the group ids, and the counts of groups.
 _ENVIRONMENT = (*[b"0"] * 6, b"%nctaid.x", b"%nctaid.y", b"%nctaid.z")
 _ENVIRONMENT_REGISTER = re.compile(rb"%envreg(\d+)")
-_ENTRY = re.compile(rb"(\.entry\s[^)]*?)\s*(\)[^{]*\{)")
+_ENTRY = re.compile(rb"\.entry\s[^{]*\{")
 
-# A kernel may start before the one ahead of it ends, and first waits for that. It then lets the
-# next one start. In a graph of our own it does so even before it waits, which gains 2%. Elsewhere,
-# another library's kernel may count on all but the kernel ahead of it being done.
-_DEPENDENT_LAUNCH = rb"""\1,
-	.param .u64 is_in_own_graph
-\2
-	{
-	.reg .u64 flag;
-	.reg .pred early;
-	ld.param.u64 flag, [is_in_own_graph];
-	setp.ne.u64 early, flag, 0;
-	@early griddepcontrol.launch_dependents;
-	griddepcontrol.wait;
-	griddepcontrol.launch_dependents;
-	}"""
+# The next kernel may start once this one's inputs are complete, and then waits at the same place.
+# Other libraries' kernels count on this order, and letting it start before the wait gains nothing.
+_DEPENDENT_LAUNCH = b"\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
 
 
 def translate(ptx: bytes, sm: int) -> bytes:
@@ -34,7 +22,7 @@ def translate(ptx: bytes, sm: int) -> bytes:
     if not _ENTRY.search(ptx):
         raise BuildError("the compiler's output is not PTX with a kernel in it")
     if sm >= FIRST_SM_WITH_DEPENDENT_LAUNCH:
-        ptx = _ENTRY.sub(_DEPENDENT_LAUNCH, ptx)
+        ptx = _ENTRY.sub(lambda entry: entry[0] + _DEPENDENT_LAUNCH, ptx)
     return ptx
 
 

@@ -86,7 +86,7 @@ class CudaQueue(Queue):
             self.wait_for(wait_for)
         if workspace:
             self._keep_if_captured(workspace)
-        _launch_all(self._stream, launches, False)
+        _launch_all(self._stream, launches)
 
     def prepare(
         self, launches: Sequence[Launch], workspace: Workspace | None, is_step: bool
@@ -210,7 +210,7 @@ class _Graph:
             relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             checked(action, driver.cuStreamBeginCapture(stream, relaxed))
             try:
-                _launch_all(stream, launches, True)
+                _launch_all(stream, launches)
             finally:
                 captured = driver.cuStreamEndCapture(stream)
             graph = checked(action, captured)
@@ -227,9 +227,9 @@ def _new_stream(context: Context, holder: object) -> Any:
     return stream
 
 
-def _launch_all(stream: Any, launches: Sequence[Launch], is_own_graph: bool) -> None:
+def _launch_all(stream: Any, launches: Sequence[Launch]) -> None:
     for kernel, addresses, values in launches:
-        kernel.fill(stream, addresses, values, is_own_graph)
+        kernel.fill(stream, addresses, values)
         if status := driver.cuLaunchKernelEx(*kernel.arguments)[0]:
             raise failure("a launch", status)
 
