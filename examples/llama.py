@@ -42,7 +42,8 @@ PAGE = 64  # The tokens in a page of the KV cache.
 class Llama:
     """A decoder for `batch` texts of up to `context` tokens. All is compiled and allocated here."""
 
-    def __init__(self, stream, checkpoint, weights="f32", context=2048, batch=1):
+    def __init__(self, stream, checkpoint, weights="f32", context=2048, batch=1, fpmath=None):
+        self.fpmath = fpmath
         self.stream, self.checkpoint, self.weight_type = stream, checkpoint, weights
         self.engine = engine = stream.engine
         self.config = c = read_config(checkpoint.config, context)
@@ -154,7 +155,7 @@ class Llama:
         layers = [read_layer(self.checkpoint, name, self.weight_type) for name in names]
         weights = join(layers, self.dtype, interleave=is_gated)
         require_shape(" + ".join(names), weights.shape, (dst.dims[1] * (1 + is_gated), src.dims[1]))
-        attr, bias = weights.attr(post_ops=post_ops), weights.bias_desc
+        attr, bias = weights.attr(post_ops=post_ops, fpmath=self.fpmath), weights.bias_desc
         pd = dnn.FullyConnectedDesc(self.engine, src, weights.desc, dst, bias, attr)
         fc = self.call(pd, **weights.upload(self.stream, pd, src_is_reordered=True))
         if weights.input_order is None:
@@ -238,7 +239,7 @@ def run(options):
     checkpoint, texts = Checkpoint(folder), Texts(folder, options.prompt)
     ends = end_tokens(folder, checkpoint.config)
     stream, context = dnn.Stream(dnn.Engine()), max(map(len, texts.prompts)) + options.max_tokens
-    model = Llama(stream, checkpoint, options.weights, context, len(texts.prompts))
+    model = Llama(stream, checkpoint, options.weights, context, len(texts.prompts), options.fpmath)
     speed = texts.show(model.generate(texts.prompts, options.max_tokens), ends)
     weights = "the checkpoint's quantized" if checkpoint.layers else options.weights
     print(f"\n\n{speed:.1f} tokens per second, {weights} weights, {stream.engine.device.name}")
@@ -250,6 +251,7 @@ def main():
     add("--prompt", action="extend", nargs="+", metavar="TEXT", help="each is continued as it is")
     add("--max-tokens", type=int, default=40, metavar="N", help="default: %(default)s")
     add("--weights", choices=("f32", "f16", "s8", "u4"), default="f32", help="default: f32")
+    add("--fpmath", metavar="MODE", help="Attr's fpmath, for the linear layers: s8 is the fastest")
     add("--model", default=MODEL, metavar="NAME_OR_DIR", help="default: %(default)s")
     options = parser.parse_args()
     if options.max_tokens < 1:

@@ -36,8 +36,24 @@ def offset_expression(view: View, indices: Sequence[str], strides: Sequence[str]
     return " + ".join(terms) or "0L"
 
 
+def _number_macros(name: str, view: View) -> str:
+    """`_number` and `_number8`: what stored bits mean, in the narrowest C type that holds it."""
+    if not view.codebook:
+        return f"""\
+#define {name}_number(raw) decode_{view.dtype}(raw)
+#define {name}_number8(raw) decode8_{view.dtype}(raw)
+"""
+    entries = ", ".join(f"{entry.hex()}f" for entry in view.codebook)
+    return f"""\
+#define HAS_{name}_codebook 1
+constant float {name}_codebook[16] = {{{entries}}};
+#define {name}_number(raw) {name}_codebook[raw]
+INLINE float8 {name}_number8(uchar8 codes) {{ return EACH_LANE(float8, {name}_number, codes); }}
+"""
+
+
 def element_macros(name: str, view: View) -> str:
-    """Access by offset: `_t`, `_ptr`, `_get`, `_put`, `_decode` and `_encode`."""
+    """Access by offset: `_t`, `_ptr`, `_get`, `_put`, `_number`, `_decode` and `_encode`."""
     dtype, buffer, base = view.dtype, f"{view.argument}_buffer", f"rt.{view.argument}_base"
     const = "" if view.written else "const "
     if dtype.bits == 4:
@@ -61,8 +77,9 @@ typedef {storage_type(dtype)}8 {name}_t8;
 #define {name}_ptr {pointer}
 #define {name}_get(offset) {get}
 #define {name}_put(offset, raw) {put}
-#define {name}_decode(raw) ((real)decode_{dtype}(raw))
-#define {name}_decode8(raw) convert_real8(decode8_{dtype}(raw))
+{_number_macros(name, view)}\
+#define {name}_decode(raw) ((real){name}_number(raw))
+#define {name}_decode8(raw) convert_real8({name}_number8(raw))
 #define {name}_encode(x) encode_{dtype}(x)
 #define {name}_encode8(x) encode8_{dtype}(x)
 #define {name}_load(b, i, j) {name}_decode({name}_get({name}_offset(b, i, j)))

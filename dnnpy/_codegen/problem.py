@@ -19,6 +19,10 @@ MAX_INDEX = 2**31 - 2**20
 ROW_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 4096)
 """A RUNTIME M is dispatched once for each of these; a call takes the first that covers it."""
 
+SUPER_SCALES, MINS, CODEBOOK = "super-scales", "mins", "a codebook"
+BLOCK_FEATURES = frozenset((SUPER_SCALES, MINS, CODEBOOK))
+"""What a gemm's weights may have beyond a scale and a zero point; see include/dequantize.h."""
+
 
 @attrs.frozen(cache_hash=True, kw_only=True)
 class Problem:
@@ -171,7 +175,22 @@ class GemmProblem(Problem):
         return self.rows_hint if self.m == RUNTIME else self.m
 
     @property
+    def features(self) -> frozenset[str]:
+        return super().features | self.block_features
+
+    @property
+    def block_features(self) -> frozenset[str]:
+        present = {
+            SUPER_SCALES: "weights_super_scales" in self.views,
+            MINS: "weights_mins" in self.views,
+            CODEBOOK: bool(self.weights.codebook),
+        }
+        return frozenset(feature for feature, is_present in present.items() if is_present)
+
+    @property
     def sums_integers(self) -> bool:
+        if self.block_features:
+            return False
         operands = ("src", "weights", "src_zero_points", "weights_zero_points")
         return all(self.views[name].dtype.is_integer for name in operands if name in self.views)
 

@@ -29,6 +29,8 @@ class View:
     """A single value that the caller may give as a Python number. It then has no buffer."""
     aligned: bool = True
     """Its first element, and any RUNTIME stride, lie on a 16-byte boundary."""
+    codebook: tuple[float, ...] = ()
+    """If there is one, the elements are u4 indices into it."""
 
     @classmethod
     def of(

@@ -1,10 +1,11 @@
 """The attributes of a primitive."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from .._core.dtypes import DType
 from .._core.errors import InvalidArguments
@@ -17,7 +18,14 @@ from .quant import Quant
 MAX_POST_OPS = 32
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any", "s8")
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
+CODEBOOK_SIZE = 16
+WEIGHTS_ONLY = ("super_scales", "mins", "super_mins", "codebooks")
+"""The fields for block formats, which only the weights of a gemm may have."""
 _ROUNDED_ARGUMENTS = ("dst", "diff_src", "diff_weights")
+_TYPE_RULES = (
+    "Scales are floating types of 8 bits or more, zero points any type but e8m0 and s64, and "
+    "reductions s32. Mins are as scales; under a super level, both may be integers of up to 8 bits"
+)
 _DYNAMIC_DEFAULTS = {"dynamic_mx": (DType.e8m0, (1, 32)), "dynamic_fp": (DType.f8_e4m3, (1, 16))}
 
 
@@ -39,7 +47,11 @@ class Dropout:
 
 @attrs.frozen(init=False)
 class Attr:
-    """Quantization, post-ops and modes. The mappings are keyed by argument name."""
+    """Quantization, post-ops and modes. The mappings are keyed by argument name.
+
+    A stored `q` means `scale * (q - zero_point)`. Weights may have more:
+    `super_scale * scale * (codebook[q] - zero_point) + super_min * min`.
+    """
 
     scales: FrozenMap[Quant]
     zero_points: FrozenMap[Quant]
@@ -51,6 +63,10 @@ class Attr:
     deterministic: bool
     dropout: Dropout | None
     scratchpad: str
+    super_scales: FrozenMap[Quant]
+    mins: FrozenMap[Quant]
+    super_mins: FrozenMap[Quant]
+    codebooks: FrozenMap[tuple[float, ...]]
 
     def __init__(
         self,
@@ -64,6 +80,11 @@ class Attr:
         deterministic: bool = False,
         dropout: Dropout | bool | None = None,
         scratchpad: str = "library",
+        *,
+        super_scales: Mapping[str, Quant] | None = None,
+        mins: Mapping[str, Quant] | None = None,
+        super_mins: Mapping[str, Quant] | None = None,
+        codebooks: Mapping[str, Any] | None = None,
     ) -> None:
         if isinstance(precomputed_reductions, Quant):
             precomputed_reductions = {"src": precomputed_reductions}
@@ -82,7 +103,33 @@ class Attr:
             as_flag("deterministic", deterministic),
             dropout,
             one_of("scratchpad", scratchpad, ("library", "user")),
+            _quants("super_scales", super_scales, DType.f32),
+            _quants("mins", mins, DType.f32),
+            _quants("super_mins", super_mins, DType.f32),
+            _codebooks(codebooks),
         )
+        _check_levels("scales", self.scales, self.super_scales)
+        _check_levels("mins", self.mins, self.super_mins)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in (dict.fromkeys(WEIGHTS_ONLY, FrozenMap[Any]()) | state).items():
+            object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        # A cache_blob_id is a hash of this text, so fields that came later show only if set.
+        fields = self.__getstate__().items()
+        shown = (f"{name}={value!r}" for name, value in fields if value or name not in WEIGHTS_ONLY)
+        return f"Attr({', '.join(shown)})"
+
+
+def parameters(attr: Attr) -> Iterator[tuple[str, str, str, Quant]]:
+    """Each parameter's name at execution, its field, the argument that it is for, and its Quant."""
+    for field in ("scales", "zero_points", "precomputed_reductions", *WEIGHTS_ONLY[:-1]):
+        for argument, quant in getattr(attr, field).items():
+            yield f"{argument}_{field.removeprefix('precomputed_')}", field, argument, quant
 
 
 def _default_fpmath() -> str:
@@ -117,19 +164,49 @@ def _with_defaults(field: str, argument: str, quant: Any, default_dtype: DType) 
                 f"{name}: mode={quant.mode!r} makes {default_dtype} scales, not {quant.dtype}"
             )
     dtype = quant.dtype or default_dtype
+    is_wide_float = not dtype.is_integer and dtype.bits >= 8
+    is_small_integer = dtype.is_integer and dtype.bits <= 8
     legal = {
-        "scales": not dtype.is_integer and dtype.bits >= 8,
         "zero_points": dtype not in (DType.e8m0, DType.s64),
         "precomputed_reductions": dtype == DType.s32,
+        "super_scales": is_wide_float,
+        "super_mins": is_wide_float,
     }
-    if not legal[field]:
-        raise InvalidArguments(
-            f"{name}: dtype={dtype} is not allowed. Scales are floating types of 8 bits or more, "
-            "zero points any type but e8m0 and s64, and reductions s32"
-        )
+    if not legal.get(field, is_wide_float or is_small_integer):
+        raise InvalidArguments(f"{name}: dtype={dtype} is not allowed. {_TYPE_RULES}")
     if dtype == quant.dtype and groups == quant.groups:
         return quant
     return Quant(quant.mask, groups, dtype, tag=quant.tag, mode=quant.mode)
+
+
+def _check_levels(field: str, first: FrozenMap[Quant], second: FrozenMap[Quant]) -> None:
+    for argument in second.keys() - first.keys():
+        raise InvalidArguments(f"super_{field}[{argument!r}] needs {field}[{argument!r}]")
+    for argument, quant in first.items():
+        if quant.dtype and quant.dtype.is_integer and argument not in second:
+            raise InvalidArguments(
+                f"{field}[{argument!r}]: dtype={quant.dtype} is not allowed. {_TYPE_RULES}"
+            )
+
+
+def _codebooks(given: Any) -> FrozenMap[tuple[float, ...]]:
+    if not isinstance(given, Mapping | None) or not all(isinstance(n, str) for n in given or ()):
+        raise InvalidArguments(f"codebooks={given!r} must map argument names to lists of numbers")
+    return FrozenMap(
+        (str.__str__(argument), _codebook(f"codebooks[{argument!r}]", entries))
+        for argument, entries in (given or {}).items()
+    )
+
+
+def _codebook(name: str, entries: Any) -> tuple[float, ...]:
+    try:
+        with np.errstate(over="ignore"):
+            values = np.asarray(entries).astype(np.float32, casting="same_kind")
+    except (TypeError, ValueError):
+        values = np.empty(0, np.float32)
+    if values.shape != (CODEBOOK_SIZE,) or not np.isfinite(values).all():
+        raise InvalidArguments(f"{name}={entries!r} must be {CODEBOOK_SIZE} finite f32 numbers")
+    return tuple(values.tolist())
 
 
 def _post_ops(given: Any) -> tuple[PostOp, ...]:

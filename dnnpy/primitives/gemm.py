@@ -62,6 +62,7 @@ def _check_reductions(problem: GemmProblem) -> None:
     if not problem.sums_integers or "weights_zero_points" not in problem.views:
         raise InvalidArguments(
             "precomputed_reductions need integer src and weights, and integer weights zero points"
+            + "".join(f", without {feature}" for feature in sorted(problem.block_features))
         )
     if reductions.desc.dims[:-1] != src.desc.dims[:-1]:
         raise InvalidArguments(

@@ -36,7 +36,7 @@ def random_values(rng, name, desc):
 
 
 def _random_array(rng, name, dims, dtype):
-    if name.endswith("_scales"):
+    if name.endswith(("_scales", "_mins")) and not dtype.is_integer:
         sign = 1 if dtype == "e8m0" or name == "dst_scales" else rng.choice([1, 1, -1], dims)
         return rounded(sign * rng.uniform(0.05, 0.25, dims), dtype)
     if name.endswith("_cond"):
@@ -100,10 +100,10 @@ def execute(pd, stream, values, descs=None, misalign=0):
 
 
 def parameter(values, attr, argument, kind, dims):
-    """A scale or zero point, repeated to the argument's dims."""
+    """A scale, zero point or min, repeated to the argument's dims."""
     quant = getattr(attr, kind).get(argument)
     if quant is None:
-        return float(kind == "scales")
+        return float(kind in ("scales", "super_scales", "super_mins"))
     value = values[f"{argument}_{kind}"]
     for axis, group in zip((-2, -1), quant.groups, strict=False):
         if group > 1:
@@ -111,12 +111,21 @@ def parameter(values, attr, argument, kind, dims):
     return value
 
 
-def dequantized(values, attr, argument):
+def dequantized_terms(values, attr, argument):
+    """The scaled values, and the mins to add to them."""
     stored = values[argument]
-    scale, zero = (
-        parameter(values, attr, argument, k, stored.shape) for k in ("scales", "zero_points")
+    if argument in attr.codebooks:
+        stored = np.array(attr.codebooks[argument])[stored.astype(int)]
+    scale, zero, super_scale, minimum, super_min = (
+        parameter(values, attr, argument, kind, stored.shape)
+        for kind in ("scales", "zero_points", "super_scales", "mins", "super_mins")
     )
-    return (stored - zero) * scale
+    return (stored - zero) * scale * super_scale, minimum * super_min
+
+
+def dequantized(values, attr, argument):
+    scaled, mins = dequantized_terms(values, attr, argument)
+    return scaled + mins if argument in attr.mins else scaled
 
 
 def _sigmoid(x):
@@ -232,7 +241,8 @@ def check_matmul(pd, stream, rng, descs=None, misalign=0):
     result = execute(pd, stream, values, descs, misalign)["dst"]
     src, weights = dequantized(values, pd.attr, "src"), dequantized(values, pd.attr, "weights")
     bias = values.get("bias", 0)
-    error = gemm_error(src, weights, pd.args["src"].dtype, pd.attr) + np.abs(bias) * 2.0**-23
+    sizes = sum(map(np.abs, dequantized_terms(values, pd.attr, "weights")))
+    error = gemm_error(src, sizes, pd.args["src"].dtype, pd.attr) + np.abs(bias) * 2.0**-23
     assert_within(result, src @ weights + bias, error, values, pd.attr, pd.args["dst"].dtype)
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+import attrs
+
 from ..._codegen.view import View
 from ..._core.dtypes import DType
 from ..._core.errors import InvalidArguments
 from ..._core.extents import RUNTIME, Dims
 from ..._core.memory_desc import MemoryDesc, with_dtype
 from ..._core.tags import AXIS_LETTERS
-from ...attrs.attr import Attr
+from ...attrs.attr import WEIGHTS_ONLY, Attr, parameters
 from ...attrs.post_ops import Binary, Prelu, Select, Sum, glu_of
 from ...attrs.quant import Quant, check_mask, group_sizes, parameter_desc
 
@@ -20,32 +22,37 @@ def side_views(
 ) -> dict[str, View]:
     """The views that `attr` adds to the main `views`, of which `quantized` may have parameters.
 
+    An argument with a codebook is among them, to replace its main view.
     At execution `descs` holds the side tensors too, and they are checked against the real dims.
     """
     allowed = tuple(quantized)
     if glu_of(attr.post_ops) and "weights" not in allowed:
         raise InvalidArguments("post_ops[0] is a Glu, which is only for matmul and fc")
     sides = {}
-    for field, suffix, quants in (
-        ("scales", "scales", attr.scales),
-        ("zero_points", "zero_points", attr.zero_points),
-        ("precomputed_reductions", "reductions", attr.precomputed_reductions),
-    ):
-        takers = allowed if suffix != "reductions" else ("src",) * ("weights" in allowed)
-        for argument, quant in quants.items():
-            if argument not in takers:
-                raise InvalidArguments(
-                    f"{field}[{argument!r}]: this primitive takes {field} for "
-                    f"{', '.join(takers) or 'no argument'}"
-                )
-            name = f"{argument}_{suffix}"
-            sides[name] = _parameter_view(name, quant, views[argument], descs)
+    for name, field, argument, quant in parameters(attr):
+        _check_taker(field, argument, allowed)
+        sides[name] = _parameter_view(name, quant, views[argument], descs)
+    for argument, codebook in attr.codebooks.items():
+        _check_taker("codebooks", argument, allowed)
+        if (dtype := views[argument].dtype) != DType.u4:
+            raise InvalidArguments(f"codebooks[{argument!r}] needs u4 {argument}, not {dtype}")
+        sides[argument] = attrs.evolve(views[argument], codebook=codebook)
     if dst_mode(attr) != "static":
         _check_dynamic(attr, views[dst])
     sides.update(_post_op_views(attr, views[dst], descs))
     sides.update(_sum_scale_views(attr, views, views[dst]))
     sides.update(_random_views(attr, views[dst], descs))
     return sides
+
+
+def _check_taker(field: str, argument: str, takers: tuple[str, ...]) -> None:
+    if field == "precomputed_reductions" or field in WEIGHTS_ONLY:
+        takers = ("weights" if field in WEIGHTS_ONLY else "src",) * ("weights" in takers)
+    if argument not in takers:
+        raise InvalidArguments(
+            f"{field}[{argument!r}]: this primitive takes {field} for "
+            f"{', '.join(takers) or 'no argument'}"
+        )
 
 
 def dst_mode(attr: Attr) -> str:

@@ -56,6 +56,12 @@ def _attr_fields(attr: Attr, multiple_sources: bool) -> Iterator[str]:
         yield f"zero-points:{quants_text(attr.zero_points)}"
     if attr.precomputed_reductions:
         yield f"precomputed-reductions:{quants_text(attr.precomputed_reductions)}"
+    for field in ("super_scales", "mins", "super_mins"):
+        if quants := getattr(attr, field):
+            yield f"{field.replace('_', '-')}:{quants_text(quants)}"
+    for name, codebook in attr.codebooks.items():
+        entries = ":".join(f"{entry:g}" for entry in codebook)
+        yield f"codebooks:{_SHORT_NAMES.get(name, name)}:{entries}"
     if attr.post_ops:
         yield f"post-ops:{'+'.join(map(_post_op_text, attr.post_ops))}"
     if attr.dropout:

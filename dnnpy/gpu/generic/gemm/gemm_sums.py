@@ -19,6 +19,7 @@ RUN = 8
 
 _TYPICAL_EXTENT = 2048
 _ADDING_THREADS = 128
+_NEUTRAL_VALUES = {"zero_points": 0, "scales": 1, "super_scales": 1, "mins": 0, "super_mins": 1}
 
 
 def typical(extent: int) -> int:
@@ -47,6 +48,12 @@ def total_type(problem: GemmProblem) -> DType:
 
 def _real_type(problem: GemmProblem) -> DType:
     return DType.f64 if problem.uses_f64 else DType.f32
+
+
+def _scale_is_late(problem: GemmProblem, operand: str) -> bool:
+    """Whether it can wait for the finished sum."""
+    has_blocks = operand == "weights" and problem.block_features
+    return not (has_blocks or problem.k_group(f"{operand}_scales"))
 
 
 def is_intel_gpu(facts: DeviceFacts) -> bool:
@@ -127,26 +134,27 @@ class GemmSource(Source[GemmProblem]):
             SUM_TYPE=accessors.storage_type(sum_type(problem)),
             TOTAL_TYPE=accessors.storage_type(total_type(problem)),
             K_GROUP=problem.k_common_group or "K",
-            SRC_SCALE_IS_LATE=not problem.k_group("src_scales"),
-            WEIGHTS_SCALE_IS_LATE=not problem.k_group("weights_scales"),
+            SRC_SCALE_IS_LATE=_scale_is_late(problem, "src"),
+            WEIGHTS_SCALE_IS_LATE=_scale_is_late(problem, "weights"),
         )
 
     def operand(self, role: str, name: str, *, along_k: bool, parameters_along_k: bool) -> None:
         """Gives src or weights the accessors of a view `role`, whose j runs along K or across.
 
-        `<role>_zeros` and `<role>_scales` are the parameters that the loop over K must apply.
-        `X_number` and `X_number8` decode without converting to `real`.
+        `<role>_zero_points`, `<role>_scales` and the like are the parameters that the loop over K
+        must apply. The others are constants that change nothing.
         """
-        problem, zeros, scales = self._problem, f"{name}_zero_points", f"{name}_scales"
+        problem = self._problem
+        is_left_out = {
+            "zero_points": name == "weights" and "src_reductions" in problem.views,
+            "scales": _scale_is_late(problem, name),
+        }
         self._alias(role, name, along_k)
-        if zeros in problem.views and (name == "src" or "src_reductions" not in problem.views):
-            self._alias(f"{role}_zeros", zeros, parameters_along_k)
-        else:
-            self._constant_view(f"{role}_zeros", 0)
-        if problem.k_group(scales):
-            self._alias(f"{role}_scales", scales, parameters_along_k)
-        else:
-            self._constant_view(f"{role}_scales", 1)
+        for parameter, neutral in _NEUTRAL_VALUES.items():
+            if f"{name}_{parameter}" in problem.views and not is_left_out.get(parameter):
+                self._alias(f"{role}_{parameter}", f"{name}_{parameter}", parameters_along_k)
+            else:
+                self._constant_view(f"{role}_{parameter}", neutral)
 
     def launches(
         self, entry: str, threads: int, tiles: Callable[[GemmProblem], int], split: Split
@@ -184,14 +192,13 @@ class GemmSource(Source[GemmProblem]):
         indices = "i, j" if along_k == name.startswith("src") else "j, i"
         self.code(
             f"#define {role}_offset(b, i, j) {name}_offset(b, {indices})\n"
-            f"#define {role}_number(raw) decode_{view.dtype}(raw)\n"
-            f"#define {role}_number8(raw) decode8_{view.dtype}(raw)\n"
             + accessors.element_macros(role, view)
             + accessors.vector_macros(role, view, use_alignment=self._facts.kind == "gpu")
         )
 
     def _constant_view(self, role: str, value: int) -> None:
         self.code(
+            f"#define HAS_{role} 0\n"
             f"typedef int8 {role}_t8;\n"
             f"#define {role}_get(offset) {value}\n"
             f"#define {role}_get8(b, i, j) ((int8){value})\n"

@@ -29,6 +29,10 @@
 #define M_AND_N(row, column) row, column
 #endif
 #define STEP (RUNS * 8)
+// The mins of one operand multiply the sums of the other over a span. Those are the products with
+// a vector of ones, or with a column of ones, and lie in one more row or column of `sums`.
+#define SUM_ROWS (ROWS + HAS_vec_mins)
+#define SUM_COLUMNS (COLUMNS + HAS_mat_mins)
 #define LINES (ALONG_K ? COLUMNS : 8)
 #define K_LANES (THREADS / COLUMN_LANES)
 #define WIDTH (COLUMN_LANES * COLUMNS)
@@ -53,11 +57,15 @@ INLINE run_t pack(mat_t8 nibbles) { return as_uint(nibbles.even | nibbles.odd <<
 // A nibble under the exponent that gives its lowest bit the value 1 is the float `base + nibble`.
 // That spares a conversion, which is slow, and most shifts. `unit` is the float 2^23.
 INLINE sum_t centred(run_t word, int lane, sum_t zero, uint unit) {
+#if HAS_mat_codebook
+    return mat_number(word >> lane * 4 & 15) - zero;
+#else
     const int is_signed = mat_type == TYPE_s4, shift = lane % 4 * 4;
     if (is_signed) word ^= 0x88888888u;
     const float biased = as_float(word >> lane / 4 * 16 & 15u << shift | unit - (shift << 23));
     const float base = (1 << 23 - shift) + is_signed * 8;
     return ZEROS_ARE_SMALL ? biased - (base + zero) : biased - base - zero;
+#endif
 }
 #else
 typedef mat_t8 run_t;
@@ -71,8 +79,9 @@ INLINE sum_t centred(run_t run, int lane, sum_t zero, uint unit) {
 #endif
 
 // Adds the products from k on: a whole step, or else one run, of which only k < end counts.
-INLINE void add_step(PARAMS, bool is_whole, sum_t sums[ROWS][COLUMNS], const sum_t* mat_zeros,
-                     const sum_t* vec_zeros, idx b, idx row, idx column, idx k, idx end) {
+INLINE void add_step(PARAMS, bool is_whole, sum_t sums[SUM_ROWS][SUM_COLUMNS],
+                     const sum_t* mat_zeros, const sum_t* vec_zeros, idx b, idx row, idx column,
+                     idx k, idx end) {
     run_t runs[RUNS][LINES];
     UNROLLED for (int line = 0; line < LINES; line++) {
 #if NIBBLE_WORDS == 4
@@ -114,7 +123,9 @@ INLINE void add_step(PARAMS, bool is_whole, sum_t sums[ROWS][COLUMNS], const sum
                 sum_t w = centred(runs[r][ALONG_K ? c : d], ALONG_K ? d : c, mat_zeros[c], unit);
                 if (!is_whole && k + d >= end) w = 0;
                 UNROLLED for (int v = 0; v < ROWS; v++) sums[v][c] += x[v][d] * w;
+                if (HAS_vec_mins) sums[SUM_ROWS - 1][c] += w;
             }
+            UNROLLED for (int v = 0; v < ROWS * HAS_mat_mins; v++) sums[v][SUM_COLUMNS - 1] += x[v][d];
         }
     }
 }
@@ -129,19 +140,20 @@ INLINE void add_step(PARAMS, bool is_whole, sum_t sums[ROWS][COLUMNS], const sum
 #endif
 
 INLINE void add_span(PARAMS, total_t totals[ROWS][COLUMNS], idx b, idx row, idx column, idx start) {
-    sum_t mat_zeros[COLUMNS], vec_zeros[ROWS], sums[ROWS][COLUMNS];
-    total_t mat_scales[COLUMNS];
-    READ_COLUMNS(mat_zeros, convert_sum8, mat_zeros);
+    sum_t mat_zeros[COLUMNS], vec_zeros[ROWS], sums[SUM_ROWS][SUM_COLUMNS] = {{0}};
+    total_t mat_scales[COLUMNS], mat_super_scales[COLUMNS], mat_mins[COLUMNS], mat_super_mins[COLUMNS];
+    READ_COLUMNS(mat_zero_points, convert_sum8, mat_zeros);
     READ_COLUMNS(mat_scales, convert_total8, mat_scales);
+    READ_COLUMNS(mat_super_scales, convert_total8, mat_super_scales);
+    READ_COLUMNS(mat_mins, convert_total8, mat_mins);
+    READ_COLUMNS(mat_super_mins, convert_total8, mat_super_mins);
     UNROLLED for (int v = 0; v < ROWS; v++) {
-        vec_zeros[v] = NUMBER(vec_zeros, b, row_at(v), start);
-        UNROLLED for (int c = 0; c < COLUMNS; c++) {
-            sums[v][c] = 0;
+        vec_zeros[v] = NUMBER(vec_zero_points, b, row_at(v), start);
 #if HAS_src_reductions
+        UNROLLED for (int c = 0; c < COLUMNS; c++)
             if (start % K_GROUP == 0)
                 sums[v][c] = zero_point_term(ARGS, b, M_AND_N(row_at(v), column_at(c)), start);
 #endif
-        }
     }
 
     const idx length = EVEN_SPANS ? SPAN : min((idx)SPAN, (idx)K - start);
@@ -155,9 +167,16 @@ INLINE void add_span(PARAMS, total_t totals[ROWS][COLUMNS], idx b, idx row, idx 
         add_step(ARGS, false, sums, mat_zeros, vec_zeros, b, row, column, start + done, end);
 
     UNROLLED for (int v = 0; v < ROWS; v++) {
-        const total_t vec_scale = NUMBER(vec_scales, b, row_at(v), start);
-        UNROLLED for (int c = 0; c < COLUMNS; c++)
-            totals[v][c] += (total_t)sums[v][c] * vec_scale * mat_scales[c];
+#define OF_VECTOR(X) ((total_t)NUMBER(X, b, row_at(v), start))
+        const total_t vec_scale = OF_VECTOR(vec_super_scales) * OF_VECTOR(vec_scales);
+        const total_t vec_min = OF_VECTOR(vec_super_mins) * OF_VECTOR(vec_mins);
+        UNROLLED for (int c = 0; c < COLUMNS; c++) {
+            const total_t mat_scale = mat_super_scales[c] * mat_scales[c];
+            const total_t mat_min = mat_super_mins[c] * mat_mins[c];
+            totals[v][c] += (total_t)sums[v][c] * vec_scale * mat_scale;
+            if (HAS_mat_mins) totals[v][c] += sums[v][SUM_COLUMNS - 1] * vec_scale * mat_min;
+            if (HAS_vec_mins) totals[v][c] += sums[SUM_ROWS - 1][c] * vec_min * mat_scale;
+        }
     }
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import attrs
 
 from ...._codegen.kernel import MAX_GROUPS, Kernel, Launch, require
-from ...._codegen.problem import GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, GemmProblem
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, ceil_div, is_multiple
@@ -54,6 +54,7 @@ class Shape:
 
 class Gemv(Kernel[GemmProblem]):
     name = "generic:gemm:gemv"
+    features = BLOCK_FEATURES
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return gemm_sums.k_contiguous_weights(problem)

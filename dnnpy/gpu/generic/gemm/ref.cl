@@ -3,6 +3,8 @@
 // K is cut into groups of K_GROUP, over which no scale or zero point changes. Each group is summed
 // on its own, exactly if the operands are integers, and then scaled.
 
+#include "_codegen/include/dequantize.h"
+
 #if SUMS_INTEGERS
 typedef long sum_t;
 #define LOAD(tensor, b, i, j) ((sum_t)tensor##_load_int(b, i, j))
@@ -31,7 +33,11 @@ kernel void gemm_ref(PARAMS) {
 #if EXACT_SUMS
         exact_sum += k_group;
 #else
-        sum += (real)k_group * src_scales_load(b, m, start) * weights_scales_load(b, start, n);
+        sum += (real)k_group * src_scales_load(b, m, start) * weights_group_scale(b, start, n);
+#endif
+#if HAS_weights_mins
+        for (idx k = start; k < start + length; k++)
+            sum += src_value(b, m, k) * weights_group_min(b, k, n);
 #endif
     }
 #if EXACT_SUMS

@@ -51,6 +51,7 @@
         body                                                                                \
     }
 #define RUN_OF(X) GET8_OR_GATHER(X, is_whole, b, i, j, j_end)
+#define NUMBERS_OF(X) convert_sum8(X##_number8(RUN_OF(X)))
 
 #define DEFINE_STAGING(X)                                                                   \
     INLINE void X##_fetch(PARAMS, X##_t8* runs, idx b, idx first, idx k, idx end) {         \
@@ -60,8 +61,9 @@
                           idx k, idx end) {                                                 \
         FOR_EACH_RUN(X, {                                                                   \
             sum8 x = convert_sum8(X##_number8(runs[turn]));                                 \
-            x -= convert_sum8(X##_zeros_number8(RUN_OF(X##_zeros)));                        \
-            if (!SUMS_INTEGERS) x *= convert_sum8(X##_scales_number8(RUN_OF(X##_scales)));  \
+            x -= NUMBERS_OF(X##_zero_points);                                               \
+            if (!SUMS_INTEGERS) x *= NUMBERS_OF(X##_super_scales) * NUMBERS_OF(X##_scales); \
+            if (HAS_##X##_mins) x += NUMBERS_OF(X##_super_mins) * NUMBERS_OF(X##_mins);     \
             if (X##_ALONG_K) {                                                              \
                 sum_t lanes[8];                                                             \
                 vstore8(x, 0, lanes);                                                       \
