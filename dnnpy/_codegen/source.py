@@ -42,6 +42,9 @@ class Source(Generic[P]):
     ) -> None:
         self._problem, self._facts, self._has_epilogue = problem, facts, epilogue
         self._constants: dict[str, str] = {}
+        self._options = ["-cl-std=CL1.2"]
+        if facts.exact_division:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         self._code: list[str] = []
         self._late_code: list[str] = []
         self._buffers: dict[str, int] = {}
@@ -71,6 +74,9 @@ class Source(Generic[P]):
     def define(self, **constants: int | str) -> None:
         for name, value in constants.items():
             self._constants[name] = str(int(value) if isinstance(value, bool) else value)
+
+    def build_option(self, option: str) -> None:
+        self._options.append(option)
 
     def code(self, text: str) -> None:
         """Adds generated C, after the accessors and before the epilogue."""
@@ -161,11 +167,8 @@ class Source(Generic[P]):
                 f'#include "{path}"\n',
             )
         )
-        options: tuple[str, ...] = ("-cl-std=CL1.2",)
-        if self._facts.exact_division:
-            options += ("-cl-fp32-correctly-rounded-divide-sqrt",)
         return Launch(
-            ProgramText(_expand_includes(text, set()), options, binary_edits),
+            ProgramText(_expand_includes(text, set()), tuple(self._options), binary_edits),
             entry,
             dict(self._buffers),
             tuple(self._values.values()),

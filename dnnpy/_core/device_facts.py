@@ -26,6 +26,8 @@ class DeviceFacts:
     """Whether a build may ask for correctly rounded f32 division and square root."""
     nvidia_sm: int = 0
     """NVIDIA's compute capability, 90 for Hopper; 0 on every other device."""
+    least_subgroup: int = 0
+    """The smallest sub-group that an Intel device offers, which is XMX's width; 0 on others."""
     tuning: FrozenMap[tuple[int, ...]] = attrs.field(factory=FrozenMap)
     """The tiles that the tuner found best on this device, by problem key."""
 

@@ -15,6 +15,7 @@ from ..cpu.attention.kernels import CpuBlocked, CpuDecode
 from ..gpu.generic.attention.decode import AttentionDecode
 from ..gpu.generic.attention.ref import AttentionRef
 from ..gpu.generic.attention.tiled import AttentionTiled
+from ..gpu.intel.attention.xmx import AttentionXmx8, AttentionXmx16
 from ..gpu.nvidia.attention.mma import Mma, MmaDecode, MmaLarge
 from ..gpu.nvidia.attention.wgmma import Wgmma
 from .base import layouts
@@ -27,6 +28,8 @@ ATTENTION = (
     Wgmma(),
     MmaLarge(),
     Mma(),
+    AttentionXmx16(),
+    AttentionXmx8(),
     CpuDecode(),
     CpuBlocked(),
     AttentionDecode(),

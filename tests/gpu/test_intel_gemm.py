@@ -98,7 +98,7 @@ def test_cpu_kernels_rank_higher_on_a_cpu(engine):
     ],
 )
 def test_dispatch_on_a_gpu(engine, name, batch, changes, expected):
-    gpu = ocloc.pretend(engine, attrs.evolve(ocloc.GPUS["dg2"], **changes))
+    gpu = ocloc.pretend(engine, attrs.evolve(ocloc.GPUS["tgllp"], **changes))
     pd = typed_layer(gpu, name, batch, 4096, 4096)
     assert pd.impl == expected
     assert pd.args["weights"] == typed_layer(gpu, name, 1, 4096, 4096).args["weights"]
@@ -113,7 +113,7 @@ def test_a_device_without_sub_groups_is_refused(engine):
 @pytest.mark.parametrize(("inputs", "uses_blocks"), [(150, True), (151, False)])
 def test_block_reads_need_rows_on_four_bytes(engine, inputs, uses_blocks):
     """The CPU runtime forgives a misaligned block read, so running cannot show this."""
-    pd = typed_layer(ocloc.pretend(engine, ocloc.GPUS["dg2"]), "half", 8, inputs, 64)
+    pd = typed_layer(ocloc.pretend(engine, ocloc.GPUS["tgllp"]), "half", 8, inputs, 64)
     (text,) = ocloc.program_texts(pd)
     assert f"#define SRC_BLOCKS {uses_blocks:d}" in text.source
 
@@ -133,7 +133,8 @@ def test_block_reads_need_rows_on_four_bytes(engine, inputs, uses_blocks):
     ],
 )
 def test_compiles_without_spills(engine, device, name, batch, inputs, outputs):
-    pd = typed_layer(ocloc.pretend(engine, ocloc.GPUS[device]), name, batch, inputs, outputs)
+    facts = attrs.evolve(ocloc.GPUS[device], least_subgroup=0)  # which turns XMX away
+    pd = typed_layer(ocloc.pretend(engine, facts), name, batch, inputs, outputs)
     assert pd.impl.startswith("intel:")
     ocloc.check_compiles_without_spills(pd)
 

@@ -1,6 +1,7 @@
 """Dispatches for Intel GPUs that are not here, and compiles for them with Intel's ocloc."""
 
 import copy
+import functools
 import os
 import re
 import shutil
@@ -24,7 +25,8 @@ _EXTENSIONS = {
     "cl_khr_fp16",
 }
 _XMX = "cl_intel_subgroup_matrix_multiply_accumulate"
-GPUS = {
+_BLOCK_2D = "cl_intel_subgroup_2d_block_io"
+ALL_GPUS = {
     name: DeviceFacts(
         name=name,
         kind="gpu",
@@ -33,13 +35,37 @@ GPUS = {
         max_work_group=work_group,
         local_memory=local_kb * 1024,
         extensions=frozenset({*_EXTENSIONS, *more}),
+        least_subgroup=lanes,
     )
-    for name, units, work_group, local_kb, more in (
-        ("tgllp", 96, 512, 64, ()),
-        ("dg2", 512, 1024, 64, (_XMX, "cl_intel_subgroup_split_matrix_multiply_accumulate")),
-        ("pvc", 1024, 1024, 128, (_XMX, "cl_khr_fp64")),
+    for name, units, work_group, local_kb, lanes, more in (
+        ("tgllp", 96, 512, 64, 8, ()),
+        ("dg2", 512, 1024, 64, 8, (_XMX, "cl_intel_subgroup_split_matrix_multiply_accumulate")),
+        ("pvc", 1024, 1024, 128, 16, (_XMX, _BLOCK_2D, "cl_khr_fp64")),
+        ("arl-h", 128, 1024, 64, 8, (_XMX,)),
+        ("bmg", 160, 1024, 128, 16, (_XMX, _BLOCK_2D, "cl_khr_fp64")),
+        ("lnl", 64, 1024, 64, 16, (_XMX, _BLOCK_2D, "cl_khr_fp64")),
+        ("ptl", 96, 1024, 64, 16, (_XMX, _BLOCK_2D, "cl_khr_fp64")),
     )
 }
+GPUS = {name: ALL_GPUS[name] for name in ("tgllp", "dg2", "pvc")}
+"""Those that Debian 12's ocloc knows."""
+
+
+@functools.cache
+def knows(device):
+    return (
+        device in GPUS
+        or not subprocess.run(["ocloc", "ids", device], capture_output=True).returncode
+    )
+
+
+def _for_old_ocloc(source, options):
+    """It hides some extensions, and has the 2D loads only under the compiler's own names."""
+    if knows("bmg") or "matrix_mad" not in source:
+        return source, options
+    hidden = (_XMX, "cl_intel_bfloat16_conversions", "cl_intel_subgroup_local_block_io")
+    names = Path(__file__).with_name("old_block_2d.h").read_text(encoding="utf-8")
+    return names + source, (*options, *(f"-D{extension}" for extension in hidden))
 
 
 def pretend(engine, facts):
@@ -62,6 +88,7 @@ def program_texts(pd):
 
 def assembly(source, device, options=()):
     """The instructions that Intel's compiler makes of a program, which must build."""
+    source, options = _for_old_ocloc(source, options)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cl").write_text(source, encoding="utf-8")
         command = ["ocloc", "compile", "-file", "kernel.cl", "-device", device]
@@ -80,9 +107,11 @@ def spilled_bytes(listing):
 
 
 def check_compiles_without_spills(pd):
-    """`pd` was made on `pretend(engine, GPUS[name])`."""
+    """`pd` was made on `pretend(engine, GPUS[name])`. Returns its last program's assembly."""
     texts = program_texts(pd)
     assert texts
     for text in texts:
-        spilled = spilled_bytes(assembly(text.source, pd.engine._backend.facts.name, text.options))
+        listing = assembly(text.source, pd.engine._backend.facts.name, text.options)
+        spilled = spilled_bytes(listing)
         assert not spilled, f"{pd} spills {spilled} bytes on {pd.engine._backend.facts.name}"
+    return listing

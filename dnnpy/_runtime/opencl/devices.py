@@ -1,6 +1,7 @@
 """Finds the OpenCL devices and picks one by name."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import os
@@ -22,6 +23,7 @@ _HOW_TO_GET_A_DEVICE = (
 )
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 _NVIDIA_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")
+_SUB_GROUP_SIZES_INTEL = 0x4108
 
 
 @contextlib.contextmanager
@@ -106,8 +108,20 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         nvidia_sm=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
         if is_nvidia
         else 0,
+        least_subgroup=_least_subgroup(device)
+        if "cl_intel_required_subgroup_size" in extensions
+        else 0,
     )
     return attrs.evolve(facts, tuning=tuning.load(facts))
+
+
+def _least_subgroup(device: cl.Device) -> int:
+    """pyopencl does not know this query, so it goes to the loader that pyopencl is linked to."""
+    loader = ctypes.CDLL("OpenCL" if os.name == "nt" else cl._cl.__file__)
+    sizes = (ctypes.c_size_t * 16)()
+    handle, room = ctypes.c_void_p(device.int_ptr), ctypes.c_size_t(ctypes.sizeof(sizes))
+    loader.clGetDeviceInfo(handle, _SUB_GROUP_SIZES_INTEL, room, sizes, None)
+    return min(filter(None, sizes), default=0)
 
 
 def _kind(device: cl.Device) -> str:

@@ -4,7 +4,13 @@
 // address, which all lanes must share. Reads need it 4-byte aligned, and writes 16-byte aligned.
 // `bits` is 8, 16 or 32 and `count` is 2, 4, 8 or empty; values are unsigned integers.
 
+#ifndef LANES
 #define LANES 16
+#endif
+#define LANE ((int)get_sub_group_local_id())
+// The broadcast tells the compiler that all lanes agree, so addresses take scalar registers.
+#define SUBGROUP_ID ((int)sub_group_broadcast(get_sub_group_id(), 0))
+#define UNROLLED _Pragma("unroll")
 #define SUBGROUP_KERNEL kernel __attribute__((intel_reqd_sub_group_size(LANES)))
 
 // Every device with these sub-groups has half, and builds it five times as fast as vload_half.

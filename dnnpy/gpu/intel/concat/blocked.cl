@@ -16,7 +16,7 @@
 
 #define PARTS (DST_BLOCK / LANES)
 #define ELEMENTS (TILE_ROWS * PARTS)
-#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+#define FOR_EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
 
 typedef union { src_block whole; src_word words[ELEMENTS]; } SrcTile;
 typedef union { dst_block whole; dst_t elements[ELEMENTS]; } DstTile;
@@ -35,7 +35,7 @@ INLINE SrcTile read_block(const Source source, offset_t offset) {
 // Part `part` of the two blocks side by side, at spatial position `row`.
 INLINE uint part_of(const SrcTile low, const SrcTile high, int row, int part) {
     uint word = low.words[row * PARTS];
-    UNROLLED(p, 2 * PARTS) if (p == part) word = (p < PARTS ? low : high).words[row * PARTS + p % PARTS];
+    FOR_EACH(p, 2 * PARTS) if (p == part) word = (p < PARTS ? low : high).words[row * PARTS + p % PARTS];
     return word;
 }
 
@@ -58,7 +58,7 @@ SUBGROUP_KERNEL void concat_blocked(PARAMS) {
         const SrcTile high = read_block(source, SRC_ROW + last / DST_BLOCK * source.block_stride);
         const int shift = (origin - source.start) & (DST_BLOCK - 1);
 #endif
-        UNROLLED(i, ELEMENTS) {
+        FOR_EACH(i, ELEMENTS) {
 #if ALIGNED
             const src_word word = low.words[i];
 #else
@@ -79,7 +79,7 @@ SUBGROUP_KERNEL void concat_blocked(PARAMS) {
         return;
     }
     // The rest of this block belongs to another launch.
-    UNROLLED(i, ELEMENTS) {
+    FOR_EACH(i, ELEMENTS) {
         const offset_t feature = origin + i % PARTS * LANES + lane;
         if (feature >= from && feature < to) target[i * LANES + lane] = tile.elements[i];
     }

@@ -18,10 +18,6 @@
 
 #define PANEL (2 * LANES)
 #define PER_WORD (32 / weights_bits)
-#define LANE ((int)get_sub_group_local_id())
-// The broadcast tells the compiler that all lanes agree, so addresses take scalar registers.
-#define SUBGROUP_ID ((int)sub_group_broadcast(get_sub_group_id(), 0))
-#define UNROLLED _Pragma("unroll")
 // Intel's compiler caps what a pragma unrolls, and a broadcast is free only from a constant lane.
 #define FOR_FOUR(first, step) step(first); step(first + 1); step(first + 2); step(first + 3)
 #define FOR_EACH_LANE(step) FOR_FOUR(0, step); FOR_FOUR(4, step); FOR_FOUR(8, step); FOR_FOUR(12, step)
