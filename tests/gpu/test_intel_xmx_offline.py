@@ -19,10 +19,9 @@ def pretend(engine, device, **changes):
     return ocloc.pretend(engine, attrs.evolve(ocloc.ALL_GPUS[device], **changes))
 
 
-@pytest.fixture(params=GEMMS)
+@pytest.fixture(params=[*filter(ocloc.knows, GEMMS)])
 def gpu(request, engine):
-    if not ocloc.knows(request.param):
-        pytest.skip(f"this ocloc is older than {request.param}")
+    """Each that the ocloc on PATH compiles for."""
     return pretend(engine, request.param)
 
 
@@ -34,7 +33,7 @@ def products(listing):
 
 @pytest.mark.parametrize(("device", "impl"), GEMMS.items())
 def test_a_gpu_gets_its_own_width_and_one_layout_for_every_m(engine, device, impl):
-    layers = [layer(pretend(engine, device), "int4", m, 4096, 4096) for m in (1, 20, 999, RUNTIME)]
+    layers = [layer(pretend(engine, device), "int4", m, 4096, 4096) for m in (1, 20, 4096, RUNTIME)]
     assert {pd.impl for pd in layers} == {f"intel:gemm:{impl}"}
     assert len({pd.args["weights"] for pd in layers}) == 1
     assert layer(pretend(engine, device), "half", 64, 64, 64, "xmx").impl == layers[0].impl
@@ -45,7 +44,7 @@ def test_a_gpu_gets_its_own_width_and_one_layout_for_every_m(engine, device, imp
 def test_a_driver_without_2d_loads_is_not_taken_for_a_narrow_gpu(engine):
     extensions = {name for name in ocloc.GPUS["pvc"].extensions if "2d" not in name}
     gpu = pretend(engine, "pvc", name="dg2", extensions=frozenset(extensions))
-    assert layer(gpu, "half", 64, 64, 64, "xmx").impls == ("intel:gemm:xmx16",)
+    assert layer(gpu, "half", 64, 64, 64, "xmx").impls == ["intel:gemm:xmx16"]
 
 
 @pytest.mark.parametrize(

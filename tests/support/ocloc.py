@@ -53,10 +53,9 @@ GPUS = {name: ALL_GPUS[name] for name in ("tgllp", "dg2", "pvc")}
 
 @functools.cache
 def knows(device):
-    return (
-        device in GPUS
-        or not subprocess.run(["ocloc", "ids", device], capture_output=True).returncode
-    )
+    if device in GPUS or not shutil.which("ocloc"):
+        return device in GPUS
+    return subprocess.run(["ocloc", "ids", device], capture_output=True).returncode == 0
 
 
 def _for_old_ocloc(source, options):
