@@ -29,7 +29,7 @@ IMPLS = ("xmx8", "xmx16", "xmx16_2d")
         ("int4", "xmx16_2d", (130, 328, 72), "any", 1, "K_RUNS_2D PACKED"),
         ("int4", "xmx16", (1, 256, 19), "ab", 1, "K_RUNS K_RUNS"),
         ("gated", "xmx8", (70, 150, 44), "ba", 1, "COPIED COPIED"),
-        ("nvfp4", "xmx16", (20, 272, 40), "any", 512, "K_RUNS PACKED"),
+        ("nvfp4", "xmx16", (16, 272, 40), "any", 512, "K_RUNS PACKED"),
         ("fp8", "xmx16_2d", (8, 264, 144), "ba", 16, "K_RUNS_2D N_RUNS_2D"),
         ("fp8 blocks", "xmx8", (40, 320, 24), "ab", 512, "COPIED K_RUNS"),
         ("u8 weights", "xmx16", (13, 70, 20), "any", 1, "COPIED PACKED"),

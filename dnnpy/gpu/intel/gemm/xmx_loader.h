@@ -137,8 +137,9 @@ INLINE void load_weights(PARAMS, Work at, idx k, Codes codes[VECTORS][COLUMN_FRA
     }
 }
 
-// The sub-groups that share an operand each prefetch a part of it, some steps ahead.
-#if USES_2D && SUBGROUPS_M > 1
+// The sub-groups that share an operand each prefetch a part of it, some steps ahead. A few rows
+// of src stay in the cache anyway.
+#if USES_2D
 #define PREFETCH_STEPS 3
 
 INLINE void prefetch_run(global const void* start, int bytes) {
@@ -149,7 +150,7 @@ INLINE void prefetch_run(global const void* start, int bytes) {
 
 INLINE void prefetch_step(PARAMS, Work at, idx k) {
     k = min(k + PREFETCH_STEPS * STEP, (idx)(K - 1) / STEP * STEP);
-    UNROLLED for (int turn = 0; turn < ROW_FRAGMENTS; turn += SUBGROUPS_N) {
+    UNROLLED for (int turn = 0; turn < (ROWS > 8 ? ROW_FRAGMENTS : 0); turn += SUBGROUPS_N) {
         const int i = (turn + at.across) % ROW_FRAGMENTS;
 #if SRC_LOAD == K_RUNS_2D
         const Surface surface = src_surface(ARGS, at, k);

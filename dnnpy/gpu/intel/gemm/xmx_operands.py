@@ -15,9 +15,9 @@ from .tile import Scaling
 
 PADDED_K = 64
 """Packed operands have zeros up to a multiple of this, which every step along K divides."""
-FEW_ROWS = 32
-"""Up to here one sub-group takes all rows, and the time goes into reading the weights."""
 
+_ROWS_LOADED_SINGLY = 16
+"""A load for each row of src costs more than a copy beyond this."""
 _NARROWEST_SURFACE, _LARGEST_SURFACE = 128, 2**24
 
 
@@ -138,8 +138,8 @@ def src_load(problem: GemmProblem, step: int, uses_2d: bool) -> Load:
         return Load.COPIED
     if uses_2d and problem.rows > 4 and _is_surface(src, -1):
         return Load.K_RUNS_2D
-    # A load for each row costs more than a copy once many sub-groups repeat it.
-    return Load.K_RUNS if problem.rows <= FEW_ROWS and _has_runs(src, -1, step) else Load.COPIED
+    is_direct = problem.rows <= _ROWS_LOADED_SINGLY and _has_runs(src, -1, step)
+    return Load.K_RUNS if is_direct else Load.COPIED
 
 
 def weights_load(problem: GemmProblem, step: int, lanes: int, uses_2d: bool) -> Load:

@@ -7,8 +7,10 @@ from ...._codegen.problem import GemmProblem
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import RUNTIME, ceil_div
 from ..xmx import resident_subgroups
-from .xmx_operands import FEW_ROWS, decodes_weights, scales_groups, step_of, sums_rows
+from .xmx_operands import decodes_weights, scales_groups, step_of, sums_rows
 
+_FEW_ROWS = 32
+"""Up to here one sub-group takes all rows, and the time goes into reading the weights."""
 _TYPICAL_EXTENT = 4096
 _SUBGROUPS = 16
 """Of a work-group, unless they all split K."""
@@ -46,7 +48,7 @@ class Tile(NamedTuple):
 def tiles(problem: GemmProblem, facts: DeviceFacts, lanes: int) -> list[Tile]:
     """The largest shape that fills half of the device comes first; the rest are for the tuner."""
     n, k = (_TYPICAL_EXTENT if extent == RUNTIME else extent for extent in (problem.n, problem.k))
-    most_splits = _MAX_SPLITS if problem.rows <= FEW_ROWS else 4
+    most_splits = _MAX_SPLITS if problem.rows <= _FEW_ROWS else 4
     most_splits = min(most_splits, k // max(_SHORTEST_SPLIT, problem.k_common_group))
     ranked = []
     for order, (rows, fragments, depth) in enumerate(_shapes(problem, lanes)):
@@ -73,7 +75,7 @@ def _shapes(problem: GemmProblem, lanes: int) -> Iterator[tuple[int, int, int]]:
         depth = 4 if rows == 1 and problem.weights.dtype.bits <= 8 else 2
         yield from ((rows, 2, depth), (rows, 1, depth))
         return
-    if problem.rows <= FEW_ROWS:
+    if problem.rows <= _FEW_ROWS:
         rows = 16 if problem.rows <= 16 else 32
         yield from ((rows, 2, 2), (rows, 1, 2))
         return
