@@ -6,7 +6,14 @@ imported by name, and `dnnpy.bench.main`. All else is internal.
 
 from . import _moved, consumers, post_ops
 from ._core.dtypes import DType
-from ._core.errors import DeviceError, Error, InvalidArguments, Unimplemented
+from ._core.errors import (
+    DeviceError,
+    Error,
+    InvalidArguments,
+    KernelCheckWarning,
+    PerformanceWarning,
+    Unimplemented,
+)
 from ._core.extents import RUNTIME
 from ._core.memory_desc import MemoryDesc
 from ._core.version import __version__
@@ -71,11 +78,13 @@ __all__ = [
     "FullyConnectedDesc",
     "GatherDesc",
     "InvalidArguments",
+    "KernelCheckWarning",
     "MatmulDesc",
     "Memory",
     "MemoryDesc",
     "MemoryPool",
     "Pending",
+    "PerformanceWarning",
     "Pool",
     "Primitive",
     "Quant",

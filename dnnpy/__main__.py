@@ -11,8 +11,14 @@ from ._runtime.opencl.devices import facts_of, find_device, selectors
 
 _COMMANDS = {
     "devices": "list the OpenCL devices, best first",
+    "doctor": "check every kernel on every device, and print a report for a bug",
     "bench": "check or time problems written in benchdnn's grammar",
     "tune": "find the fastest tiles for such problems on this device, and keep them",
+}
+_MODULES = {
+    "doctor": "dnnpy.primitives.doctor.report",
+    "bench": "dnnpy.bench",
+    "tune": "dnnpy.bench.tune",
 }
 
 
@@ -29,8 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.command == "devices":
             return _list_devices(options.arguments)
-        module = {"bench": "dnnpy.bench", "tune": "dnnpy.bench.tune"}[options.command]
-        return int(importlib.import_module(module).main(options.arguments))
+        return int(importlib.import_module(_MODULES[options.command]).main(options.arguments))
     except Error as error:
         print(f"dnnpy: {error}", file=sys.stderr)
         return 2

@@ -13,6 +13,8 @@ settings.register_profile("long", max_examples=3000, **_relaxed)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 # On several threads, torch's first cos or exp is now and then off by 1e-4 (pytorch issue 188792).
 os.environ["OMP_NUM_THREADS"] = "1"
+# A wrong kernel must fail its tests, and not be replaced by the next.
+os.environ.setdefault("DNNPY_CHECK_KERNELS", "0")
 
 
 def pytest_addoption(parser):

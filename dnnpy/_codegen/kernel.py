@@ -24,6 +24,19 @@ MAX_GROUPS = 2**31 - 1
 """The work-groups of one launch. Past this, NVIDIA's driver gives wrong group ids and no error."""
 
 
+def _is_x86(facts: DeviceFacts) -> bool:
+    return bool(facts.cpu_features & {"AuthenticAMD", "GenuineIntel"})
+
+
+RUN_ON: dict[str, Callable[[DeviceFacts], bool]] = {
+    "nvidia": lambda facts: facts.nvidia_sm == 90,
+    "intel": lambda facts: _is_x86(facts) and "Intel" in facts.platform,
+    "cpu": lambda facts: _is_x86(facts) and not facts.cpu_features & {"amx_bf16", "amx_int8"},
+    "generic": lambda facts: _is_x86(facts) or facts.nvidia_sm == 90,
+}
+"""By family, the kinds of device on which the tests have passed; see docs/guides/devices.md."""
+
+
 class Refusal(Exception):
     """Why a kernel cannot run a problem. The text names the offending value."""
 
@@ -58,6 +71,14 @@ class Kernel(abc.ABC, Generic[P]):
 
     features: ClassVar[frozenset[str]] = frozenset()
     """Which of `Problem.features` it computes. It is not offered a problem with others."""
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(":")[0]
+
+    def has_been_run(self, facts: DeviceFacts) -> bool:
+        """Whether its tests have passed on such a device. If not, its first use is checked."""
+        return self.family in RUN_ON and RUN_ON[self.family](facts)
 
     def is_emulated(self, facts: DeviceFacts) -> bool:
         """Whether plain C stands in for its instructions here. Then only `impl=` chooses it."""

@@ -1,4 +1,10 @@
-"""The exceptions that dnnpy raises."""
+"""The exceptions that dnnpy raises, and its warnings."""
+
+import inspect
+import warnings
+from collections.abc import Hashable
+
+_warned: dict[object, object] = {}
 
 
 class Error(Exception):
@@ -15,6 +21,28 @@ class Unimplemented(Error):
 
 class DeviceError(Error):
     """The driver is missing, or it failed."""
+
+
+class PerformanceWarning(UserWarning):
+    """A large problem runs on a kernel that is far slower than the device can be."""
+
+
+class KernelCheckWarning(RuntimeWarning):
+    """On a kind of device where it had never been run, a kernel did not pass its check."""
+
+
+def warn_once(category: type[Warning], cause: Hashable, message: str) -> None:
+    """Warns at the first line outside dnnpy, unless this process has warned of the same cause."""
+    if _warned.setdefault((category, cause), token := object()) is not token:
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("dnnpy."):
+        frame, level = frame.f_back, level + 1
+    try:
+        warnings.warn(message, category, stacklevel=level)
+    except Warning:  # A filter has made it an error, and an error is raised every time.
+        del _warned[category, cause]
+        raise
 
 
 def require_instance(name: str, value: object, expected: type) -> None:

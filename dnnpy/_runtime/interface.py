@@ -196,6 +196,8 @@ class Backend(abc.ABC):
         self.context_id = context_id
         """Backends with the same one can use each other's buffers."""
         self.programs = ProgramCache(self)
+        self.trial_programs = ProgramCache(self)
+        """Those of first-use checks, which the engine's counters leave out."""
         self.primitives: LruCache[Any] = LruCache(0)
         self.buffers_allocated = 0
 
@@ -251,6 +253,10 @@ class Backend(abc.ABC):
 
     def reserve(self, scratch_bytes: int, split_k_bytes: int) -> None:  # noqa: B027
         """Says what a bound call will need of any queue's workspace."""
+
+    def is_capturing(self) -> bool:
+        """Whether the caller is capturing a graph on a stream that it has shown us."""
+        return False
 
     def allocate(self, nbytes: int, purpose: object) -> Buffer:
         self.buffers_allocated += 1

@@ -3,18 +3,15 @@
 import abc
 import contextlib
 import hashlib
-import os
-import tempfile
 import threading
-from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
-import platformdirs
 
 from .._core.device_facts import DeviceFacts
 from .._core.extents import Dims
 from .._core.lru import LruCache
+from . import disk_cache
 from .failures import BuildError
 
 _DISK_FORMAT = "programs-v1"
@@ -91,47 +88,14 @@ class ProgramCache:
         return hashlib.sha256(f"{identity}{recipe}{text.source}".encode()).hexdigest()
 
     def _load_or_compile(self, text: ProgramText, binary: bytes | None) -> Program:
-        path = _disk_folder() / self.digest(text) if _disk_is_on() else None
-        if binary := binary or (_read_entry(path) if path else None):
+        name = self.digest(text)
+        if binary := binary or disk_cache.read(_DISK_FORMAT, name):
             with contextlib.suppress(BuildError):
                 program = self._builder.load(text, binary)
                 self.restored += 1
                 return program
         program = self._builder.compile(text)
         self.compiled += 1
-        if path:
-            _write_entry(path, program.binary())
+        if disk_cache.is_on():
+            disk_cache.write(_DISK_FORMAT, name, program.binary())
         return program
-
-
-def cache_folder() -> Path:
-    folder = os.environ.get("DNNPY_CACHE_DIR") or platformdirs.user_cache_dir("dnnpy")
-    return Path(os.path.expanduser(folder))
-
-
-def _disk_is_on() -> bool:
-    return os.environ.get("DNNPY_DISK_CACHE") != "0"
-
-
-def _disk_folder() -> Path:
-    return cache_folder() / _DISK_FORMAT
-
-
-def _read_entry(path: Path) -> bytes | None:
-    """An entry is a SHA-256 and then the binary. Drivers crash on damaged binaries."""
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        return None
-    checksum, binary = entry[:32], entry[32:]
-    return binary if hashlib.sha256(binary).digest() == checksum else None
-
-
-def _write_entry(path: Path, binary: bytes) -> None:
-    """Renames into place, so that no lock is needed. An unwritable cache only costs time."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(binary).digest() + binary)
-            draft.replace(path)

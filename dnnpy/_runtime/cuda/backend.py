@@ -79,6 +79,10 @@ class CudaBackend(Backend):
                     queue.workspace(*needs)
                 self._reserved = needs
 
+    def is_capturing(self) -> bool:
+        with LAUNCH_LOCK:
+            return any(queue.is_capturing() for queue in list(self._queues.values()))
+
     def _register(self, queue: CudaQueue) -> CudaQueue:
         with LAUNCH_LOCK:
             queue.workspace(*self._reserved)

@@ -26,6 +26,7 @@ from ...attrs.attr import Attr
 from . import verbose_info
 from .argument_order import explaining_order
 from .dispatch import Kernels, Policy, location_of
+from .first_use.checker import checker_for
 from .lowering import Lowering
 from .primitive import Described, Primitive, Settled
 from .side_views import Descs
@@ -67,7 +68,7 @@ def get_primitive_cache_capacity() -> int:
 
 
 class Descriptor(Described):
-    """A checked problem with its kernel chosen. Nothing is compiled until `create()`."""
+    """A checked problem with its kernel chosen. Its programs are compiled by `create()`."""
 
     _kind: ClassVar[str]
     _prop_kind: ClassVar[str] = "undef"
@@ -97,7 +98,7 @@ class Descriptor(Described):
                 for name, desc in descs.items()
                 if not (name.endswith("bias") and _is_absent(desc))
             )
-            policy = Policy.from_environment(backend_of(engine).facts, impl)
+            policy = Policy.from_environment(backend_of(engine).facts, impl, checker_for(engine))
             request = _Request(type(self), self._given, self.attr, policy, settings)
             # Equal descriptors share one request, so the primitive cache finds it by identity.
             known = _settled.get(request) or _settled.put(request, (request, self._settle(policy)))
@@ -271,7 +272,9 @@ def lowerings_of(descriptor: Descriptor) -> tuple[Lowering, ...]:
 def with_facts(descriptor: Descriptor, facts: DeviceFacts) -> Descriptor:
     """The same problem, settled as if the device were so. It is not for the caches."""
     other, policy = copy.copy(descriptor), lowerings_of(descriptor)[0].policy
-    other._state = descriptor._settle(attrs.evolve(policy, facts=facts))
+    is_same_device = attrs.evolve(facts, tuning=policy.facts.tuning) == policy.facts
+    judge = policy.judge if is_same_device else None
+    other._state = descriptor._settle(attrs.evolve(policy, facts=facts, judge=judge))
     return other
 
 

@@ -4,7 +4,7 @@ import enum
 import os
 import traceback
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
@@ -17,6 +17,18 @@ from .plan import main_part
 Kernels = Sequence[Kernel[Any]]
 
 
+class Judge(Protocol):
+    def fault(
+        self,
+        kernel: Kernel[Any],
+        reference: Kernel[Any],
+        problem: Problem,
+        facts: DeviceFacts,
+        rows: int | None,
+    ) -> str | None:
+        """Why the kernel cannot be trusted with such a problem, or with a gemm of `rows` rows."""
+
+
 @attrs.frozen(cache_hash=True)
 class Policy:
     """What steers dispatch, beside the problem."""
@@ -25,12 +37,23 @@ class Policy:
     impl: str | None = None
     skipped: tuple[str, ...] = ()
     folds: bool = True
+    judge: Judge | None = None
+    """What runs first-use checks. Without one, dispatch needs no device."""
 
     @classmethod
-    def from_environment(cls, facts: DeviceFacts, impl: str | None) -> "Policy":
+    def from_environment(
+        cls, facts: DeviceFacts, impl: str | None, judge: Judge | None
+    ) -> "Policy":
         skipped = os.environ.get("DNNPY_SKIP_IMPL", "").lower().split(",")
         folds = os.environ.get("DNNPY_RESHAPE", "").strip() != "0"
-        return cls(facts, impl, tuple(filter(None, map(str.strip, skipped))), folds)
+        return cls(facts, impl, tuple(filter(None, map(str.strip, skipped))), folds, judge)
+
+    def fault(
+        self, kernels: Kernels, kernel: Kernel[Any], problem: Problem, rows: int | None = None
+    ) -> str | None:
+        if self.judge is None:
+            return None
+        return self.judge.fault(kernel, kernels[-1], problem, self.facts, rows)
 
 
 class _Rank(enum.IntEnum):
@@ -61,11 +84,11 @@ def select(kernels: Kernels, problem: Problem, policy: Policy) -> Selection:
     facts = policy.facts
     if problem.uses_f64 and not facts.has_f64:
         raise Unimplemented(f"a tensor is f64, but {facts.name} lacks cl_khr_fp64")
-    wanted = kernels if policy.impl is None else _named(kernels, policy.impl)
+    wanted = kernels if policy.impl is None else named(kernels, policy.impl)
     if not wanted:
         known = ", ".join(kernel.name for kernel in kernels)
         raise Unimplemented(f"impl={policy.impl!r} matches no {problem.kind} kernel: {known}")
-    skipped = [kernel for name in policy.skipped for kernel in _named(kernels, name)]
+    skipped = [kernel for name in policy.skipped for kernel in named(kernels, name)]
 
     resolved: Problem | None = None
     ranks: dict[Kernel[Any], _Rank] = {}
@@ -79,6 +102,10 @@ def select(kernels: Kernels, problem: Problem, policy: Policy) -> Selection:
                 "the device lacks its instructions, and only impl= asks for their emulation",
             )
             own = _accepted(kernel, problem, facts, is_last=kernel is kernels[-1])
+            if resolved is None and own is not problem:
+                # Layouts must not depend on M, so neither may the check that lets it pick them.
+                fault = policy.fault(kernels, kernel, own, rows=1)
+                require(not fault, str(fault))
         except Refusal as refusal:
             verdicts.append(Verdict(kernel, str(refusal), location_of(refusal)))
             continue
@@ -87,11 +114,16 @@ def select(kernels: Kernels, problem: Problem, policy: Policy) -> Selection:
         ranks[kernel] = _Rank.REFERENCE if kernel is kernels[-1] else rank
         if reason:
             verdicts.append(Verdict(kernel, reason, _origin_of(kernel)))
-    if resolved is None:
-        reasons = "; ".join(f"{verdict.kernel.name}: {verdict.reason}" for verdict in verdicts)
-        raise Unimplemented(f"no {problem.kind} kernel accepts the problem. {reasons}")
     ranked = tuple(sorted(ranks, key=ranks.__getitem__))
     runnable = tuple(kernel for kernel in ranked if ranks[kernel] != _Rank.OTHER_LAYOUTS)
+    while resolved and runnable and (fault := policy.fault(kernels, runnable[0], resolved)):
+        failed, runnable = runnable[0], runnable[1:]
+        ranked = tuple(kernel for kernel in ranked if kernel is not failed)
+        verdicts = [verdict for verdict in verdicts if verdict.kernel is not failed]
+        verdicts.append(Verdict(failed, fault, _origin_of(failed)))
+    if resolved is None or not runnable:
+        reasons = "; ".join(f"{verdict.kernel.name}: {verdict.reason}" for verdict in verdicts)
+        raise Unimplemented(f"no {problem.kind} kernel accepts the problem. {reasons}")
     passed_over = tuple(verdict for verdict in verdicts if verdict.kernel is not ranked[0])
     return Selection(resolved, ranked, runnable, passed_over)
 
@@ -124,7 +156,7 @@ def _rank(
     return (_Rank.SLOWER if drawback else _Rank.SUITED), drawback
 
 
-def _named(kernels: Kernels, text: str) -> Kernels:
+def named(kernels: Kernels, text: str) -> Kernels:
     text = text.lower()
     exact = [kernel for kernel in kernels if text in (kernel.name, kernel.name.split(":")[-1])]
     return exact or [kernel for kernel in kernels if text in kernel.name]

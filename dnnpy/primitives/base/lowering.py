@@ -7,13 +7,14 @@ from ..._codegen.problem import GemmProblem, Problem
 from ..._codegen.tunable import TunableGemm
 from ..._core.extents import RUNTIME, format_dims
 from ..._core.memory_desc import layout_of
+from .cliffs import warn_if_slow
 from .dispatch import Kernels, Policy, Selection, select
 from .fold import Blocked, Fold, apply_fold, choose_fold, unfold_layouts
 from .plan import main_part, plan, scratch_layout
 
 
 class Lowering:
-    """It needs no device, only facts about one, and compiles nothing."""
+    """It needs no device, only facts about one. Only the policy's judge, if any, compiles."""
 
     def __init__(self, kernels: Kernels, problem: Problem, policy: Policy) -> None:
         self.kernels, self.policy = kernels, policy
@@ -46,6 +47,9 @@ class Lowering:
 
     def select(self, variant: Problem) -> Selection:
         return select(self.kernels, variant, self.policy)
+
+    def warn_if_slow(self, selection: Selection, actual: Problem) -> None:
+        warn_if_slow(self.kernels, selection, self.policy, actual)
 
     def scratchpad_bytes(self) -> int:
         """0 with RUNTIME values, whose need has no bound: the stream provides for them."""

@@ -24,6 +24,7 @@ from .address_call import AddressCall
 from .arguments import check_arguments, check_overlap, number_slot
 from .cache_blob import read_blob, write_blob
 from .call import Call, SizedLaunch
+from .dispatch import Selection
 from .lowering import Lowering
 from .plan import Step, plan, scratch_layout
 from .side_views import Descs
@@ -61,11 +62,12 @@ class Described(abc.ABC):
     def _log_execution(self, impl: str, descs: Descs, seconds: float) -> None: ...
 
 
-class _Built(NamedTuple):
+class Built(NamedTuple):
     impl: str
     steps: list[Step]
     programs: list[Program]
     functions: list[Function]
+    selection: Selection | None = None
 
 
 class Primitive:
@@ -78,7 +80,7 @@ class Primitive:
         self.descriptor, settled = descriptor, descriptor._state
         self._check_call = descriptor._check_call
         self._backend = backend_of(descriptor.engine)
-        self._built: dict[Problem, _Built] = {}
+        self._built: dict[Problem, Built] = {}
         self._calls: dict[tuple[Any, ...], Call] = {}
         args = settled.args
         self._outputs = (*settled.outputs, *(("scratchpad",) if "scratchpad" in args else ()))
@@ -88,6 +90,7 @@ class Primitive:
         for lowering in () if is_lazy else settled.lowerings:
             for variant in lowering.folded.variants():
                 self._build(lowering, variant, binaries)
+            lowering.warn_if_slow(lowering.selection, lowering.folded)
         self._created = dict(self._built)
         if origin and not self._digests().keys() <= binaries.keys():
             warn(
@@ -172,7 +175,7 @@ class Primitive:
         places = {name: placement_of(v) for name, v in args.items() if isinstance(v, Memory)}
         misaligned = {name for name, place in places.items() if not place.aligned}
         launches: list[SizedLaunch] = []
-        impls, scratch_bytes, split_k_bytes = [], 0, 0
+        impls, scratch_bytes, split_bytes = [], 0, 0
         for lowering, actual in zip(
             settled.lowerings, descriptor._actual_problems(descs), strict=True
         ):
@@ -182,17 +185,17 @@ class Primitive:
                 continue
             compiled, actual = lowering.route(actual)
             built = self._build(lowering, compiled, {})
+            if built.selection:
+                lowering.warn_if_slow(built.selection, actual)
             offsets, size = scratch_layout(built.steps, actual)
-            launches += _sized_launches(built, actual, offsets)
+            launches += sized_launches(built, actual, offsets)
             impls.append(built.impl)
             scratch_bytes = max(scratch_bytes, size)
-            for launch, part in built.steps:
-                if launch.split_k_bytes:
-                    split_k_bytes = max(split_k_bytes, launch.split_k_bytes(part(actual)))
+            split_bytes = max(split_bytes, split_k_bytes(built.steps, actual))
         impl = impls[0] if impls else descriptor.impl
         has_own = "scratchpad" in places.keys() - misaligned
         has_own = has_own and descs["scratchpad"].nbytes >= scratch_bytes
-        needs = (0 if has_own else scratch_bytes, split_k_bytes)
+        needs = (0 if has_own else scratch_bytes, split_bytes)
         return Call(
             tuple(launches),
             needs if any(needs) else None,
@@ -202,13 +205,20 @@ class Primitive:
             lambda seconds: descriptor._log_execution(impl, descs, seconds),
         )
 
-    def _build(self, lowering: Lowering, problem: Problem, binaries: Mapping[str, bytes]) -> _Built:
+    def _build(self, lowering: Lowering, problem: Problem, binaries: Mapping[str, bytes]) -> Built:
         """Compiles the best kernel that the driver will build."""
         if built := self._built.get(problem):
             return built
         cache, facts = self._backend.programs, lowering.policy.facts
         selection = lowering.selection if problem is lowering.folded else lowering.select(problem)
         for kernel in selection.runnable:
+            is_spare = kernel is not selection.runnable[0]
+            if is_spare and (
+                fault := lowering.policy.fault(lowering.kernels, kernel, selection.problem)
+            ):
+                if kernel is selection.runnable[-1]:
+                    raise Unimplemented(f"no kernel is left. {kernel.name}: {fault}")
+                continue
             steps = plan(kernel, problem, facts)
             texts = tuple(step.launch.text for step in steps)
             if texts in self._unbuildable and kernel is not selection.runnable[-1]:
@@ -228,14 +238,14 @@ class Primitive:
                 self._unbuildable.add(texts)
                 warn(f"{kernel.name} failed to build, and is passed over: {error.first_error}")
                 continue
-            built = self._built[problem] = _Built(kernel.name, steps, programs, functions)
+            built = self._built[problem] = Built(kernel.name, steps, programs, functions, selection)
             break
         assert built
         return built
 
 
-def _sized_launches(
-    built: _Built, actual: Problem, offsets: Mapping[str, int]
+def sized_launches(
+    built: Built, actual: Problem, offsets: Mapping[str, int]
 ) -> Iterator[SizedLaunch]:
     for (launch, part), function in zip(built.steps, built.functions, strict=True):
         problem = part(actual)
@@ -255,6 +265,11 @@ def _sized_launches(
                 tuple(value(problem) for value in launch.values),
                 {name: (offsets[name], launch.buffers[name]) for name in launch.scratch},
             )
+
+
+def split_k_bytes(steps: Sequence[Step], actual: Problem) -> int:
+    sizes = (launch.split_k_bytes(part(actual)) for launch, part in steps if launch.split_k_bytes)
+    return max(sizes, default=0)
 
 
 def _with_misaligned(problem: Problem, arguments: set[str]) -> Problem:

@@ -1,0 +1,1 @@
+"""`dnnpy doctor`: what this machine has, and whether dnnpy is right and fast on it."""
