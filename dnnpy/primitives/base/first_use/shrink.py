@@ -82,9 +82,9 @@ def _gemm(problem: GemmProblem, growth: int, rows: int) -> Extents:
     k_unit = math.lcm(_unit(sources, -1), _unit(weights, -2))
     k = _like(problem.k, max(512 * growth, 2 * k_unit), math.lcm(128, k_unit))
     n = _along(problem.n, weights, -1, 256 * math.isqrt(growth), 128)
-    # Just above a power of two and aligned alike, so that few sizes need a check.
-    whole = min(1 << (rows - 1).bit_length() >> 1, _MANY_ROWS)
-    m = rows if rows <= _FEW_ROWS else whole + math.gcd(rows, _ALIGNMENT, whole)
+    m = rows - (problem.m == RUNTIME and rows > 1)  # Most calls end in a partial tile.
+    if m > _FEW_ROWS:  # Aligned alike, but of few sizes, since each needs a check.
+        m = min(m - m % _ALIGNMENT, _MANY_ROWS) + math.gcd(m, _ALIGNMENT) % _ALIGNMENT
     batch = tuple(_like(extent, 2) for extent in problem.dst.extents[:-2])
 
     def extents(name: str, view: View) -> Dims:
