@@ -240,15 +240,6 @@ def test_a_recording_holds_no_check_and_calls_run_none(stream, offer, trials):
     assert (args["dst"].numpy() == 5).all() and len(trials) == 1
 
 
-def test_no_check_runs_during_a_capture(offer, trials, tmp_path):
-    offer(Novel())
-    engine = dnn.Engine()
-    backend_of(engine).is_capturing = lambda: True
-    with pytest.warns(dnn.KernelCheckWarning, match="runs without a check: a CUDA graph"):
-        assert matmul_desc(engine).impl == Novel.name
-    assert not trials and not (tmp_path / "verdicts-v1").exists()
-
-
 def test_the_setting(engine, offer, trials, monkeypatch):
     usual = matmul_desc(engine).impl
     assert not trials
@@ -292,6 +283,9 @@ def large_problems():
     )  # fmt: skip
     dynamic = Attr(scales={"dst": Quant(0b111, mode="dynamic_mx")}, dropout=True)
     yield matmul(7, 3001, 2048, "u8:s8:f4_e2m1", "acb:abc:abc", batch=(50,), attr=dynamic)
+    levels = {"weights": Quant(0b11, (32, 1), "u8")}, {"weights": Quant(0b11, (256, 1), "f16")}
+    blocks = Attr(scales=levels[0], mins=levels[0], super_scales=levels[1], super_mins=levels[1])
+    yield matmul(3, 4096, 4096, "f16:u4:f16", "ab:any:ab", attr=blocks)
     paged = attention_problem(
         700, 9000, (8, 2), 32, "f16:s8", page=24, causal=True, mask=("qk", "u8"), **ALL_OPTIONS,
         attr=cache_scales(0b111),
@@ -324,9 +318,8 @@ def test_dnnpys_own_kernels_pass(engine, trials, monkeypatch, describe):
     assert max(view.desc.nbytes for view in small.views.values()) < 2**21
 
 
-@pytest.mark.parametrize("index", range(12))
-def test_a_kernel_that_does_nothing_fails(engine, monkeypatch, index):
-    describe = [*large_problems()][index]
+@pytest.mark.parametrize("describe", [*large_problems()])
+def test_a_kernel_that_does_nothing_fails(engine, monkeypatch, describe):
     usual = lowerings_of(describe(engine))[0].selection.ranked[0]
     monkeypatch.setattr(type(usual), "has_been_run", lambda kernel, facts: kernel is not usual)
     launches = type(usual).launches

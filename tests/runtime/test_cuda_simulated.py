@@ -112,6 +112,23 @@ def test_all_that_it_takes_from_the_driver_goes_back(driver):
     assert not driver.allocations and not driver.objects
 
 
+def test_first_use_checks_run_under_cuda_but_not_during_a_capture(
+    driver, engine, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("DNNPY_CHECK_KERNELS", "all")
+    monkeypatch.setenv("DNNPY_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("DNNPY_DISK_CACHE", raising=False)
+    handle = callers_stream(driver)
+    dnn.Stream.from_cuda(engine, handle)
+    driver.cuStreamBeginCapture(handle)
+    with pytest.warns(dnn.KernelCheckWarning, match="runs without a check: a CUDA graph"):
+        matmul_desc(engine, k=6)
+    driver.cuStreamEndCapture(handle)
+    assert "cuLaunchKernelEx" not in driver.calls and not any(tmp_path.iterdir())
+    assert "first-use" not in matmul_desc(engine, k=7).explain()
+    assert len([*(tmp_path / "verdicts-v1").iterdir()]) == 1
+
+
 def test_a_warm_cache_needs_no_opencl_context(driver, monkeypatch, tmp_path):
     monkeypatch.setenv("DNNPY_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("DNNPY_DISK_CACHE", raising=False)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...._codegen.attention_problem import AttentionProblem
 from ...._codegen.problem import GemmProblem, Problem
 from ...._codegen.view import View
-from ...._core.dtypes import DType
+from ...._core.dtypes import DType, largest
 from ...._core.host_layout import convert
 
 Array = NDArray[Any]
@@ -33,7 +33,7 @@ def sample(problem: Problem, name: str, rng: np.random.Generator) -> Array:
 
 def _values(problem: Problem, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     views, dtype = problem.views, problem.views[name].dtype
-    owner = views.get(name.removesuffix("_scales").removesuffix("_zero_points"), views[name])
+    owner = views.get(name.removesuffix("_zero_points"), views[name])
     if name in _DISTINCT:
         return rng.permutation(math.prod(shape)).reshape(shape)
     if name == "kv_lengths":
@@ -55,10 +55,12 @@ def _values(problem: Problem, name: str, shape: tuple[int, ...], rng: np.random.
         if _would_saturate(problem, name):
             low, high = max(low, -2), 1
         return rng.integers(low, high + 1, shape)
-    if name.endswith("_scales") or dtype == DType.e8m0:
-        # An integer times its scale is about 1.
-        exponent = min(owner.dtype.bits, 8) - 2 if owner.dtype.is_integer else 0
-        return 2.0 ** (rng.integers(-1, 1, shape) - exponent * (not owner.written))
+    if name.endswith(("_scales", "_super_mins")) or dtype == DType.e8m0:
+        # The integers that it multiplies come to about 1.
+        factors = {name.replace("_super", ""), name.removesuffix("_scales").removesuffix("_super")}
+        integers = [views[f] for f in factors & views.keys() if views[f].dtype.is_integer]
+        bits = sum(min(view.dtype.bits, 8) - 2 for view in integers if not view.written)
+        return 2.0 ** (rng.integers(-1, 1, shape) + max(-bits, ml_dtypes.finfo(dtype.numpy).minexp))
     return rng.integers(-15, 16, shape) / 8
 
 
@@ -78,13 +80,16 @@ def difference(problem: Problem, view: View, got: Array, expected: Array) -> str
     """In words, if it is more than rounding explains."""
     got, expected = got.astype(np.float64), expected.astype(np.float64)
     with np.errstate(all="ignore"):
-        size = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
+        typical = np.sqrt(np.mean(np.nan_to_num(expected, posinf=0, neginf=0) ** 2))
+        limit = largest(view.dtype)  # At the edge of the range, rounding decides on infinity.
+        got, expected = (np.clip(values, -limit - 1, limit) for values in (got, expected))
+        size = np.abs(expected)
         if view.dtype.is_integer:
             step: Any = 1 if view.dtype.bits < 32 or problem.has_epilogue else 0
         else:
             info = ml_dtypes.finfo(view.dtype.numpy)
             step = np.maximum(float(info.eps) * size, float(info.smallest_subnormal))
-        allowed = step + _tolerance(problem) * (size + np.sqrt(np.mean(size**2)))
+        allowed = step + _tolerance(problem) * (size + typical)
         is_same = (got == expected) | (np.isnan(got) & np.isnan(expected))
         wrong = np.argwhere(~(is_same | (np.abs(got - expected) <= allowed)))
     if not len(wrong):

@@ -29,7 +29,7 @@ Extents = dict[str, Dims]
 
 _ALIGNMENT = 32
 """So many elements of any type are a multiple of 16 bytes."""
-_FEW_ROWS, _MANY_ROWS, _FEW_QUERIES = 64, 256, 16
+_FEW_ROWS, _MANY_ROWS, _FEW_QUERIES = 128, 256, 16
 _LONG_ROW = 8192
 
 
