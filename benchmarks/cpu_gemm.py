@@ -1,18 +1,20 @@
-"""dnnpy's CPU gemm beside numpy, PyTorch, CLBlast and oneDNN, every result checked against float64.
+"""dnnpy's CPU gemm beside its peers, with every result checked against float64.
 
-    python benchmarks/cpu_gemm.py [--rounds 7] [--device cpu] [--only f32|u4|layers] [--src f32]
+    python benchmarks/cpu_gemm.py [--rounds 7] [--device cpu] [--only dense|u4|layers]
 
-CLBlast takes part if it is installed, and oneDNN if DNNPY_ONEDNN names libdnnl. Contenders take
-turns, so that a busy spell hits them all; each figure is a median over the rounds. PyTorch's int4
-kernel is made for bf16 activations, so it runs with those, and also with dnnpy's if they differ.
+4-bit layers race OpenVINO and onnxruntime, like with like: with activations in f32, in bf16, and
+quantized to int8. Dense products race numpy and PyTorch; CLBlast if it is installed; and oneDNN if
+DNNPY_ONEDNN names libdnnl. Contenders take turns, so that a busy spell hits them all, and each
+figure is a median over the rounds.
 """
 
 import argparse
+import itertools
 import math
 import os
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 # They would hold numpy below its speed.
 os.environ.pop("OPENBLAS_CORETYPE", None)
@@ -21,24 +23,26 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 import ml_dtypes
 import numpy as np
 import torch
-from cpu_peers import Contender, clblast, onednn
+from cpu_peers import Contender, Int4Layer, clblast, onednn, onnxruntime_int4, openvino_int4
 
 import dnnpy as dnn
 
-SMALL_LAYERS = [(576, 192), (576, 576), (576, 1536), (1536, 576), (576, 49152)]
+SMALL_LAYERS = [(576, 192), (576, 576), (576, 1536), (1536, 576)]
 """K and N in SmolLM2-135M."""
+DENSE = {"f32": "f32", "bf16": "bf16", "s8": "s32"}
+"""The operands' type, and the result's."""
+FPMATH = {"f32": "strict", "bf16": "bf16", "int8": "s8"}
 TURN_SECONDS = 0.05
-# Long enough for the last contender's threads to stop spinning. OpenBLAS's spin the longest.
-REST_SECONDS = {"numpy": 0.2}
-# Largest error over the root mean square of the result. PyTorch's result is bf16.
-TOLERANCES = {"torch": 3e-2, "torch f16": 4e-3}
-OTHER_TYPES = {"f16": torch.float16, "f32": torch.float32}
+# Long enough for the last contender's threads to stop spinning.
+REST_SECONDS = {"numpy": 0.2, "onnxruntime": 0.1}
+# The largest error, over the root mean square of the result.
+TOLERANCES = {"s8": 0, "f32": 2e-5, "bf16": 4e-2, "int8": 6e-2}
 
 
 def dnnpy_contender(
     stream: dnn.Stream, pd: dnn.MatmulDesc, values: dict[str, np.ndarray]
 ) -> Contender:
-    values = {**values, "dst": np.full(pd.args["dst"].dims, np.nan)}
+    values = {**values, "dst": np.full(pd.args["dst"].dims, 12345)}
     args = {
         name: dnn.Memory.from_numpy(stream.engine, values[name], pd.args[name]) for name in values
     }
@@ -52,25 +56,30 @@ def dnnpy_contender(
 
 
 def race(
-    label: str, expected: np.ndarray, entrants: dict[str, Contender | None], rounds: int
+    label: str,
+    expected: np.ndarray,
+    tolerance: float,
+    entrants: dict[str, Contender | None],
+    rounds: int,
 ) -> None:
     contenders = {name: contender for name, contender in entrants.items() if contender}
+    errors, size = {}, np.sqrt(np.mean(expected**2))
     for name, contender in contenders.items():
         contender.run()
-        error = np.abs(contender.result() - expected).max() / np.sqrt(np.mean(expected**2))
-        if not error < TOLERANCES.get(name, 2e-5):
-            raise SystemExit(f"{label}: {name} is wrong by {error:.2g} of a typical value")
+        error = np.abs(contender.result() - expected) / size
+        if not error.max() <= tolerance:
+            raise SystemExit(f"{label}: {name} is wrong by {error.max():.2g} of a typical value")
+        errors[name] = np.sqrt(np.mean(error**2))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
             times[name].append(one_turn(contender))
             time.sleep(REST_SECONDS.get(name, 0.02))
-    own = times.pop("dnnpy")
-    cells = [f"{label:<26} dnnpy {statistics.median(own) * 1e3:7.3f} ms"]
+    print(label)
     for name, theirs in times.items():
-        ratio = statistics.median(peer / mine for peer, mine in zip(theirs, own, strict=True))
-        cells.append(f"{name} {statistics.median(theirs) * 1e3:7.3f} ms ({ratio:5.2f}x)")
-    print("   ".join(cells), flush=True)
+        ratio = statistics.median(np.divide(theirs, times["dnnpy"]))
+        figures = f"{statistics.median(theirs) * 1e3:8.3f} ms {ratio:5.2f}x"
+        print(f"    {name:<32}{figures}   error {errors[name]:.1e}", flush=True)
 
 
 def one_turn(contender: Contender) -> float:
@@ -82,97 +91,106 @@ def one_turn(contender: Contender) -> float:
     return statistics.median(samples)
 
 
-def dense(stream: dnn.Stream, size: int, rounds: int) -> None:
-    src, weights = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
-    desc = dnn.MemoryDesc((size, size), "f32")
-    pd = dnn.MatmulDesc(stream.engine, desc, desc, desc)
-    dst = np.full_like(src, np.nan)
-    entrants = {
-        "dnnpy": dnnpy_contender(stream, pd, {"src": src, "weights": weights}),
-        "numpy": Contender(lambda: np.matmul(src, weights, out=dst), lambda: dst),
-        "CLBlast": clblast(stream.queue, src, weights),
-        "oneDNN": onednn(src, weights),
-    }
-    race(f"f32 {size}x{size}x{size}", src.astype(np.float64) @ weights, entrants, rounds)
+def torch_contender(function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Contender:
+    dst = function(*tensors)
+    return Contender(lambda: function(*tensors, out=dst), lambda: dst.double().numpy())
+
+
+def dense(stream: dnn.Stream, types: str, size: int, rounds: int) -> None:
+    """All are row-major, so every contender packs its operands in each call."""
+    (dtype, dst_type), rng = types.split(":"), np.random.default_rng(0)
+    if dtype == "s8":
+        src, weights = rng.integers(-128, 128, (2, size, size), np.int8)
+    else:
+        src, weights = as_bf16(rng.standard_normal((2, size, size)))
+    descs = [dnn.MemoryDesc((size, size), each) for each in (dtype, dtype, dst_type)]
+    values = {"src": src, "weights": weights}
+    pd = dnn.MatmulDesc(stream.engine, *descs)
+    entrants = {"dnnpy": dnnpy_contender(stream, pd, values)}
+    if dtype == "f32":
+        dst = np.full_like(src, np.nan)
+        entrants["numpy"] = Contender(lambda: np.matmul(src, weights, out=dst), lambda: dst)
+        entrants |= {"CLBlast": clblast(stream.queue, src, weights), "oneDNN": onednn(src, weights)}
+    elif dtype == "bf16":
+        tensors = (torch.tensor(each).bfloat16() for each in (src, weights))
+        entrants["torch"] = torch_contender(torch.mm, *tensors)
+    else:
+        entrants["torch"] = torch_contender(torch._int_mm, torch.tensor(src), torch.tensor(weights))
+        attr = dnn.Attr(zero_points={"src": dnn.Quant()})
+        shifted = {"src": src.astype(int) + 128, "src_zero_points": np.array([[128]])}
+        unsigned = dnn.MemoryDesc((size, size), "u8")
+        entrants["dnnpy, u8 with a zero point"] = dnnpy_contender(
+            stream, dnn.MatmulDesc(stream.engine, unsigned, *descs[1:], attr=attr), values | shifted
+        )
+    expected = src.astype(np.float64) @ weights
+    race(f"{dtype} {size}x{size}x{size}, {pd.impl}", expected, TOLERANCES[dtype], entrants, rounds)
+
+
+def as_bf16(values: np.ndarray) -> np.ndarray:
+    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 def int4(
     stream: dnn.Stream, rows: Iterable[int], k: int, n: int, options: argparse.Namespace
 ) -> None:
-    """Activations and scales are bf16 numbers, so that every contender has the same inputs."""
-    rng, group = np.random.default_rng(0), math.gcd(k, 128)
+    rng, group = np.random.default_rng(0), math.gcd(k, options.group)
+    codes, zero_points = rng.integers(0, 16, (n, k)), rng.integers(0, 16, (n, k // group))
+    # Powers of two, as OpenVINO may round a dequantized weight to its scale's type.
+    layer = Int4Layer(codes, 2.0 ** rng.integers(-8, -5, zero_points.shape), zero_points)
+    weights = (codes - zero_points.repeat(group, 1)) * layer.scales.repeat(group, 1)
+    values = {"weights": codes.T, "weights_scales": layer.scales.T}
+    values["weights_zero_points"] = zero_points.T
 
-    def as_bf16(values: np.ndarray) -> np.ndarray:
-        return values.astype(ml_dtypes.bfloat16).astype(np.float32)
-
-    codes, zero_points = rng.integers(0, 16, (k, n)), rng.integers(0, 16, (k // group, n))
-    scales = as_bf16(rng.uniform(0.005, 0.02, zero_points.shape))
-    weights = (codes - zero_points.repeat(group, 0)) * scales.repeat(group, 0)
-    attr = dnn.Attr(
-        scales={"weights": dnn.Quant(mask=0b11, groups=(group, 1), dtype="bf16")},
-        zero_points={"weights": dnn.Quant(mask=0b11, groups=(group, 1), dtype="u4")},
-        fpmath=options.fpmath,
-    )
-    # PyTorch computes (code - 8) * scale + offset.
-    torch_weights = torch._convert_weight_to_int4pack_for_cpu(
-        torch.tensor(codes.T).int().contiguous(), 1
-    )
-    parameters = torch.tensor(np.stack([scales, (8 - zero_points) * scales], -1))
-
-    def torch_contender(src: np.ndarray, dtype: torch.dtype) -> Contender:
-        activations, torch_parameters = torch.tensor(src).to(dtype), parameters.to(dtype)
-
-        def run() -> torch.Tensor:
-            return torch._weight_int4pack_mm_for_cpu(
-                activations, torch_weights, group, torch_parameters
-            )
-
-        return Contender(run, lambda: run().float().numpy())
-
-    for m in rows:
-        src = as_bf16(rng.standard_normal((m, k)))
+    def ours(src: np.ndarray, fpmath: str) -> tuple[str, Contender]:
+        scales, zeros = (dnn.Quant(0b11, (group, 1), dtype, tag="any") for dtype in ("f16", "u4"))
         pd = dnn.MatmulDesc(
             stream.engine,
-            src=dnn.MemoryDesc((m, k), options.src),
+            src=dnn.MemoryDesc(src.shape, "f32"),
             weights=dnn.MemoryDesc((k, n), "u4", "any"),
-            dst=dnn.MemoryDesc((m, n), "f32"),
-            attr=attr,
+            dst=dnn.MemoryDesc((len(src), n), "f32"),
+            attr=dnn.Attr({"weights": scales}, {"weights": zeros}, fpmath=fpmath),
         )
-        values = {"src": src, "weights": codes}
-        values |= {"weights_scales": scales, "weights_zero_points": zero_points}
-        entrants = {
-            "dnnpy": dnnpy_contender(stream, pd, values),
-            "torch": torch_contender(src, torch.bfloat16),
-            "oneDNN": onednn(src, codes, (scales, zero_points)),
-        }
-        if options.src != "bf16":
-            entrants[f"torch {options.src}"] = torch_contender(src, OTHER_TYPES[options.src])
-        race(f"{options.src}:u4 {m}x{k}x{n}", src @ weights, entrants, options.rounds)
+        return pd.impl, dnnpy_contender(stream, pd, {"src": src, **values})
+
+    for m, activations in itertools.product(rows, options.activations):
+        src = rng.standard_normal((m, k), np.float32)
+        impl, own = ours(src, FPMATH[activations])
+        entrants = {"dnnpy": own}
+        if activations == "int8":
+            for size in sorted({32, group}):
+                entrants[f"OpenVINO, groups of {size}"] = openvino_int4(src, layer, "f32", size)
+        else:
+            entrants["OpenVINO"] = openvino_int4(src, layer, activations, 0)
+        entrants["onnxruntime"] = onnxruntime_int4(src, layer, 4 if activations == "int8" else 1)
+        label = f"u4 {m}x{k}x{n}, {activations} activations, {impl}"
+        race(label, src @ weights.T, TOLERANCES[activations], entrants, options.rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cpu", help="as for dnnpy.Engine")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", choices=("f32", "u4", "layers"), help="one part of the table")
-    parser.add_argument(
-        "--src", choices=("bf16", "f16", "f32"), default="bf16", help="dnnpy's activations for u4"
-    )
-    parser.add_argument("--fpmath", choices=("strict", "bf16"), default="strict", help="for u4")
+    add = parser.add_argument
+    add("--device", default="cpu", help="as for dnnpy.Engine")
+    add("--rounds", type=int, default=7)
+    add("--only", choices=("dense", "u4", "layers"), help="one part of the table")
+    add("--dense", nargs="+", choices=DENSE, default=DENSE)
+    add("--rows", type=int, nargs="+", default=[1, 16, 512], help="of the 4-bit layers")
+    add("--group", type=int, default=128, help="of their weights")
+    add("--activations", nargs="+", choices=FPMATH, default=FPMATH, help="what they become")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds={options.rounds} must be at least 1")
     stream = dnn.Stream(dnn.Engine(options.device))
     device = stream.engine.device
     print(f"{device.name}, {device.max_compute_units} cores, {device.platform.name}")
-    print("In brackets: the peer's time over dnnpy's.")
-    if options.only in (None, "f32"):
-        dense(stream, 1536, options.rounds)
+    print("Each time is followed by its ratio to dnnpy's, and the relative RMS error.")
+    if options.only in (None, "dense"):
+        for dtype in options.dense:
+            dense(stream, f"{dtype}:{DENSE[dtype]}", 2048, options.rounds)
     if options.only in (None, "u4"):
-        int4(stream, range(1, 17), 4096, 4096, options)
+        int4(stream, options.rows, 4096, 4096, options)
     if options.only in (None, "layers"):
         for k, n in SMALL_LAYERS:
-            int4(stream, (1, 8, 32), k, n, options)
+            int4(stream, options.rows, k, n, options)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""CLBlast and oneDNN through ctypes, for cpu_gemm.py.
+"""cpu_gemm.py's peers: OpenVINO and onnxruntime, and CLBlast and oneDNN through ctypes.
 
 Each function prepares one product and returns a `Contender`. The constants come from
 clblast_c.h and dnnl_types.h.
@@ -13,13 +13,93 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnxruntime
 import pyopencl as cl
 import pyopencl.array
+from onnx import TensorProto, helper, numpy_helper
 
 
 class Contender(NamedTuple):
     run: Callable[[], object]  # returns when the product is complete
     result: Callable[[], np.ndarray]
+
+
+class Int4Layer(NamedTuple):
+    """Codes are [N, K], and scales and zero points [N, groups]."""
+
+    codes: np.ndarray
+    scales: np.ndarray
+    zero_points: np.ndarray
+
+    @property
+    def group(self) -> int:
+        return self.codes.shape[1] // self.scales.shape[1]
+
+
+def _nibbles(codes: np.ndarray) -> np.ndarray:
+    codes = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2)))
+    return (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
+
+
+def openvino_int4(src: np.ndarray, layer: Int4Layer, precision: str, src_group: int) -> Contender:
+    """The graph that NNCF writes. With a `src_group`, activations are quantized to int8."""
+    # Only now, as Intel's OpenCL runtime does not start on the older TBB that OpenVINO loads.
+    import openvino
+    from openvino import opset13
+
+    n, k = layer.codes.shape
+
+    def constant(codes: np.ndarray, *dims: int) -> Any:
+        tensor = openvino.Tensor(openvino.Type.u4, dims)
+        tensor.data[:] = _nibbles(codes.reshape(1, -1)).ravel()
+        return opset13.convert(opset13.constant(tensor), "f16")
+
+    centred = opset13.subtract(
+        constant(layer.codes, n, k // layer.group, layer.group),
+        constant(layer.zero_points, n, k // layer.group, 1),
+    )
+    scaled = opset13.multiply(centred, opset13.constant(layer.scales[..., None].astype(np.float16)))
+    weights = opset13.convert(opset13.reshape(scaled, np.array([n, k]), False), "f32")
+    given = opset13.parameter(src.shape, np.float32)
+    model = openvino.Model([opset13.matmul(given, weights, False, True)], [given])
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": precision,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(src_group),
+    }
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    request.set_input_tensor(openvino.Tensor(src))
+    return Contender(
+        lambda: request.infer(share_outputs=True), lambda: request.get_output_tensor().data
+    )
+
+
+def onnxruntime_int4(src: np.ndarray, layer: Int4Layer, accuracy_level: int) -> Contender:
+    """MatMulNBits. Level 4 quantizes activations to int8."""
+    n, k = layer.codes.shape
+    constants = {
+        "codes": _nibbles(layer.codes).reshape(n, k // layer.group, -1),
+        "scales": layer.scales.astype(np.float32).ravel(),
+        "zero_points": _nibbles(layer.zero_points).ravel(),
+    }
+    sizes = {"K": k, "N": n, "bits": 4, "block_size": layer.group, "accuracy_level": accuracy_level}
+    node = helper.make_node(
+        "MatMulNBits", ["src", *constants], ["dst"], domain="com.microsoft", **sizes
+    )
+    dst = np.full((len(src), n), np.nan, np.float32)
+    ends = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape)]
+        for name, array in (("src", src), ("dst", dst))
+    )
+    tensors = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], "layer", *ends, tensors)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    binding = session.io_binding()
+    binding.bind_cpu_input("src", src)
+    binding.bind_ortvalue_output("dst", onnxruntime.OrtValue.ortvalue_from_numpy(dst))
+    return Contender(lambda: session.run_with_iobinding(binding), lambda: dst)
 
 
 def clblast(queue: cl.CommandQueue, src: np.ndarray, weights: np.ndarray) -> Contender | None:
@@ -45,9 +125,9 @@ def clblast(queue: cl.CommandQueue, src: np.ndarray, weights: np.ndarray) -> Con
     return Contender(run, c.get)
 
 
-F32, U8, U4 = 3, 6, 12
+F32 = 3
 TAG_ANY, TAG_AB = 1, 3
-SRC, DST, WEIGHTS, SCALES, ZERO_POINTS = 1, 17, 33, 4096, 8192
+SRC, DST, WEIGHTS = 1, 17, 33
 QUERY_WEIGHTS = 131
 
 
@@ -105,10 +185,8 @@ class _OneDnn:
 _load = cache(_OneDnn)
 
 
-def onednn(
-    src: np.ndarray, weights: np.ndarray, quantization: tuple[np.ndarray, np.ndarray] | None = None
-) -> Contender | None:
-    """f32 weights or, given (scales, zero points), u4 codes; packed as oneDNN prefers."""
+def onednn(src: np.ndarray, weights: np.ndarray) -> Contender | None:
+    """f32, with the weights packed as oneDNN prefers."""
     if not (path := os.environ.get("DNNPY_ONEDNN")):
         return None
     api = _load(path)
@@ -116,23 +194,10 @@ def onednn(
     src_desc, dst_desc = api.desc((m, k), F32), api.desc((m, n), F32)
     dst = np.full((m, n), np.nan, np.float32)
     memories = {SRC: api.memory(src_desc, src.astype(np.float32)), DST: api.memory(dst_desc, dst)}
-    attr, dtype = api.create("primitive_attr_create"), F32
-    if quantization:
-        scales, zero_points = quantization
-        dtype, weights = U4, (weights[:, ::2] | weights[:, 1::2] << 4).astype(np.uint8)
-        groups = (c_int64 * 12)(k // len(scales), 1)
-        api.call("primitive_attr_set_fpmath_mode_v2", attr, 0, 1)
-        api.call("primitive_attr_set_scales", attr, WEIGHTS, 0b11, 2, groups, F32)
-        api.call("primitive_attr_set_zero_points", attr, WEIGHTS, 0b11, 2, groups, U8)
-        for index, code, values in (
-            (SCALES, F32, scales.astype(np.float32)),
-            (ZERO_POINTS, U8, zero_points.astype(np.uint8)),
-        ):
-            memories[index | WEIGHTS] = api.memory(api.desc(values.shape, code), values)
-    descs = (src_desc, api.desc((k, n), dtype, TAG_ANY), None, dst_desc)
-    pd = api.create("matmul_primitive_desc_create", api.engine, *descs, attr)
+    descs = (src_desc, api.desc((k, n), F32, TAG_ANY), None, dst_desc)
+    pd = api.create("matmul_primitive_desc_create", api.engine, *descs, None)
 
-    plain = api.desc((k, n), dtype)
+    plain = api.desc((k, n), F32)
     packed = c_void_p(api.library.dnnl_primitive_desc_query_md(pd, QUERY_WEIGHTS, 0))
     memories[WEIGHTS] = unpacked = api.memory(plain, weights)
     if not api.library.dnnl_memory_desc_equal(plain, packed):

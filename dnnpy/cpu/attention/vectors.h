@@ -6,7 +6,6 @@
 
 #define KEY_VECTORS CEIL_DIV(HEAD_SIZE, LANES)
 #define VALUE_VECTORS CEIL_DIV(VALUE_SIZE, LANES)
-#define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 typedef union { floats all; float lanes[LANES]; } Vector;
 

@@ -13,8 +13,10 @@ class GemmBlocked(CpuGemm):
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)
-        height, width = _register_tile(problem.rows, facts)
+        height, width = register_tile(problem.rows, facts)
         source.define(
+            PACKING=1,
+            IN_PLACE=False,
             HEIGHT=height,
             WIDTH=width,
             K_GROUP=weights_k_group(problem),
@@ -36,7 +38,7 @@ def _fits_shorts(problem: GemmProblem) -> bool:
     return all(view is None or view.dtype.bits <= 8 for view in zero_points)
 
 
-def _register_tile(rows: int, facts: DeviceFacts) -> tuple[int, int]:
+def register_tile(rows: int, facts: DeviceFacts) -> tuple[int, int]:
     """Rows and vectors that fill three quarters of the registers, or fewer to spare padding."""
     height = rows if rows <= 6 else 4 if rows <= 16 and round_up(rows, 4) < round_up(rows, 6) else 6
     return height, 4 if height <= 2 or lanes(facts) == 16 else 2

@@ -12,6 +12,7 @@
 #define ROLLED _Pragma("unroll 1")
 #define CACHE_ALIGNED __attribute__((aligned(64)))
 #define SMALLER(a, b) ((a) < (b) ? (a) : (b))
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 // PoCL may compile for an older CPU than it reports. Intel's runtime does not name its target.
 #if LANES == 16 && NATIVE_CODE && (defined(__AVX512F__) || defined(__SPIR__))
@@ -31,6 +32,7 @@ typedef WIDE(float) floats;
 typedef WIDE(int) ints;
 typedef WIDE(uint) uints;
 typedef short shorts __attribute__((ext_vector_type(2 * LANES)));
+#define LANE_NUMBERS BY_EIGHTS(int, (int8)(0, 1, 2, 3, 4, 5, 6, 7), (int8)(8, 9, 10, 11, 12, 13, 14, 15))
 #define convert_to(type, v) __builtin_convertvector(v, type)
 #define bits_as(type, v) __builtin_astype(v, type)
 

@@ -114,16 +114,8 @@ INLINE void load_parameters(PARAMS, KGroup* k_group) {
         k_group->zeros[v] += NIBBLE_BIAS;
 #endif
         k_group->scales[v] = weights_scale_vector(ARGS, b, k, n);
-#if K_GROUP && HAS_weights_scales
-        if (v * LANES * weights_scales_bits % 512 == 0)
-            prefetch_to_level(address_of(weights_scales, weights_scales_offset(b, k, n + PANEL)), 2);
-#endif
-#if K_GROUP && HAS_weights_zero_points
-        if (v * LANES * weights_zero_points_bits % 512 == 0)
-            prefetch_to_level(
-                address_of(weights_zero_points, weights_zero_points_offset(b, k, n + PANEL)), 2);
-#endif
     }
+    request_parameters(ARGS, b, k, k_group->n + PANEL);
 }
 
 // Strips are about equally tall. Each is the lowest that there is code for and that has its share.

@@ -7,6 +7,7 @@ from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
 from ..._core.extents import RUNTIME, ceil_div
 from .tiles import (
+    WITHIN_BF16,
     Blocking,
     CpuGemm,
     has_integer_operands,
@@ -21,7 +22,6 @@ _TILE_ROWS = 16
 _SHORTEST_K = 32
 """Below it, sum(x * q) - zero * sum(x) too often cancels to little more than its rounding."""
 _SLOW_TO_DECODE = (DType.f8_e4m3, DType.f4_e2m1, DType.e8m0, DType.u4, DType.s4)
-_WITHIN_BF16 = (DType.bf16, DType.f8_e4m3, DType.f8_e5m2)
 _STRIPS = {8: (4, 2), 16: (8, 5)}
 """By lanes: the tallest strip that fits the registers, and the tallest that spans a panel."""
 
@@ -85,7 +85,7 @@ def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
     is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
     has_instruction = is_zen4(facts) and lanes(facts) == 16
     may_round = problem.src.dtype == DType.f32 and problem.fpmath in ("bf16", "any")
-    return has_instruction and is_plain and (may_round or problem.src.dtype in _WITHIN_BF16)
+    return has_instruction and is_plain and (may_round or problem.src.dtype in WITHIN_BF16)
 
 
 def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:

@@ -84,6 +84,24 @@ INLINE idx k_group_end(idx k, idx limit) {
 #endif
 }
 
+#define REQUEST_PARAMETER(t)                                                        \
+    UNROLLED for (int column = 0; column < PANEL; column += 512 / t##_bits)         \
+        prefetch_to_level(address_of(t, t##_offset(b, k, n + column)), 2)
+
+// The scales and zero points of a later panel's group.
+INLINE void request_parameters(PARAMS, idx b, idx k, idx n) {
+#if K_GROUP && HAS_weights_scales
+    REQUEST_PARAMETER(weights_scales);
+#endif
+#if K_GROUP && HAS_weights_zero_points
+    REQUEST_PARAMETER(weights_zero_points);
+#endif
+}
+
+INLINE operands src_vector(PARAMS, idx b, idx m, idx k) {
+    return (stored_src(ARGS, b, m, k) - src_zeros(ARGS, b, m, k)) * src_scale_vector(ARGS, b, m, k);
+}
+
 INLINE void pack_src(PARAMS, SrcRow* block, Tile tile, int padded_rows, idx start, int depth) {
 #define EACH_ROW ROLLED for (int m = 0; m < tile.rows; m++)
 #define EACH_VECTOR ROLLED for (int v = 0; v < CEIL_DIV(depth, LANES); v++)
@@ -94,8 +112,7 @@ INLINE void pack_src(PARAMS, SrcRow* block, Tile tile, int padded_rows, idx star
 #endif
         const idx b = tile.b, row = tile.m + m, k = start + LANES * v;
         if (!SRC_BY_COLUMNS) prefetch_to_level(address_of(src, src_offset(b, row + 2, k)), 1);
-        block[m].vectors[v] = (stored_src(ARGS, b, row, k) - src_zeros(ARGS, b, row, k)) *
-                              src_scale_vector(ARGS, b, row, k);
+        block[m].vectors[v] = src_vector(ARGS, b, row, k);
     }
     ROLLED for (int m = tile.rows; m < padded_rows; m++) EACH_VECTOR block[m].vectors[v] = 0;
 }

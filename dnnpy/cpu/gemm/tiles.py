@@ -20,6 +20,7 @@ from ..._core.tags import AXIS_LETTERS, Block
 Tile = tuple[int, int]
 """Rows and columns."""
 
+WITHIN_BF16 = (DType.bf16, DType.f8_e4m3, DType.f8_e5m2)
 _NIBBLE_TYPES = (DType.u4, DType.s4)
 _NATIVE_PLATFORMS = ("Intel", "Portable Computing Language")
 _FEWEST_PRODUCTS = 2**16

@@ -1,0 +1,93 @@
+// gemm_blocked's micro-kernels for packed operands: in vector registers, or in AMX's tiles.
+// For integers a and w with zero points za and zw, the sum over a group is, exactly,
+//
+//   sum((a - za) * (w - zw)) = sum(a * w) - zw * sum(a) - za * sum(w - zw)
+
+#include "cpu/gemm/vnni_pack.h"
+
+INLINE void add_group(operands* sums, Dots dots, const BlockRow* row, const Panel* panel, int g, int v) {
+    const GroupParameters* group = panel->groups + g;
+#if PACKING == 4
+    uints exact = bits_as(uints, widened(dots));  // The terms may wrap round, though their sum fits.
+    if (HAS_WEIGHTS_ZEROS)
+        exact -= bits_as(uints, INTEGER_ZEROS ? group->zeros[v] : (ints)WEIGHTS_BIAS) * (uint)row->totals[g];
+    if (HAS_SRC_ZEROS) exact -= bits_as(uints, group->totals[v]) * (uint)row->zeros[g];
+    const operands sum = convert_to(operands, bits_as(ints, exact));
+#else
+    const operands sum = dots;
+#endif
+#if INTEGER_OPERANDS
+    *sums += sum;
+#else
+    floats total = *sums;
+    if (HAS_OFFSETS) total -= group->offsets[v] * row->scaled_totals[g];
+    if (HAS_WEIGHTS_SCALES && HAS_SRC_SCALES) total += sum * group->scales[v] * row->scales[g];
+    else if (HAS_WEIGHTS_SCALES) total += sum * group->scales[v];
+    else total += HAS_SRC_SCALES ? sum * row->scales[g] : sum;
+    *sums = total;
+#endif
+}
+
+#define EACH_GROUP                                                       \
+    ROLLED for (int g = 0, word = 0; word < padded_words(depth); g++)
+#define EACH_STEP_OF_GROUP \
+    ROLLED for (const int end = K % K_GROUP ? SMALLER(word + K_GROUP / PACKING, padded_words(depth)) : word + K_GROUP / PACKING; word < end; word += STEP_WORDS)
+
+#if AMX
+#include "cpu/gemm/amx.h"
+
+INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel* panel, int left, int depth) {
+    DECLARE_TILES;
+    Dots dots[HEIGHT][WIDTH];
+    EACH_GROUP {
+        tile_zero(0);
+        tile_zero(1);
+        tile_zero(2);
+        tile_zero(3);
+        EACH_STEP_OF_GROUP {
+            tile_load(4, src[0].words + word, sizeof(BlockRow));
+            tile_load(6, &PANEL_AT(word, left), WIDTH * sizeof(ints));
+            tile_dot(0, 4, 6);
+            tile_load(7, &PANEL_AT(word, left + 1), WIDTH * sizeof(ints));
+            tile_dot(1, 4, 7);
+#if HEIGHT == 32
+            tile_load(5, src[16].words + word, sizeof(BlockRow));
+            tile_dot(2, 5, 6);
+            tile_dot(3, 5, 7);
+#endif
+        }
+        tile_store(0, &dots[0][0], sizeof(dots[0]));
+        tile_store(1, &dots[0][1], sizeof(dots[0]));
+#if HEIGHT == 32
+        tile_store(2, &dots[16][0], sizeof(dots[0]));
+        tile_store(3, &dots[16][1], sizeof(dots[0]));
+#endif
+        _Pragma("unroll 4") for (int m = 0; m < HEIGHT; m++)
+            UNROLLED for (int v = 0; v < WIDTH; v++)
+                add_group(&sums[m].vectors[vector + v], dots[m][v], src + m, panel, g, left + v);
+    }
+}
+
+#else
+INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel* panel, int left, int depth) {
+    if (!IN_PLACE) EACH_REGISTER prefetch_to_level(&sums[m].vectors[vector + v], 1);
+    EACH_GROUP {
+        Dots dots[HEIGHT][WIDTH];
+        EACH_REGISTER dots[m][v] = 0;
+        EACH_STEP_OF_GROUP UNROLLED for (int j = 0; j < STEP_WORDS; j++) {
+            ints weights[WIDTH];
+            UNROLLED for (int v = 0; v < WIDTH; v++) {
+#if IN_PLACE
+                Bytes bytes = panel->nibbles + 2L * PANEL * word + 4 * LANES * (left + v);
+                if (j == 0 && v * LANES % 16 == 0) prefetch_to_level(bytes + 4096, 1);
+                weights[v] = nibble_bytes(read_words(bytes), j);
+#else
+                weights[v] = panel->slices[left / WIDTH][word + j][v];
+#endif
+            }
+            EACH_REGISTER dots[m][v] = add_dot(dots[m][v], (ints)src[m].words[word + j], weights[v]);
+        }
+        EACH_REGISTER add_group(&sums[m].vectors[vector + v], dots[m][v], src + m, panel, g, left + v);
+    }
+}
+#endif
