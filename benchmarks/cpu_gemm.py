@@ -23,7 +23,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 import ml_dtypes
 import numpy as np
 import torch
-from cpu_peers import Contender, Int4Layer, clblast, onednn, onnxruntime_int4, openvino_int4
+from cpu_peers import Apart, Contender, Int4Layer, clblast, onednn, onnxruntime_int4, openvino_int4
 
 import dnnpy as dnn
 
@@ -32,7 +32,6 @@ SMALL_LAYERS = [(576, 192), (576, 576), (576, 1536), (1536, 576)]
 DENSE = {"f32": "f32", "bf16": "bf16", "s8": "s32"}
 """The operands' type, and the result's."""
 FPMATH = {"f32": "strict", "bf16": "bf16", "int8": "s8"}
-TURN_SECONDS = 0.05
 # Long enough for the last contender's threads to stop spinning.
 REST_SECONDS = {"numpy": 0.2, "onnxruntime": 0.1}
 # The largest error, over the root mean square of the result.
@@ -59,36 +58,26 @@ def race(
     label: str,
     expected: np.ndarray,
     tolerance: float,
-    entrants: dict[str, Contender | None],
+    entrants: dict[str, Contender | Apart | None],
     rounds: int,
 ) -> None:
     contenders = {name: contender for name, contender in entrants.items() if contender}
     errors, size = {}, np.sqrt(np.mean(expected**2))
     for name, contender in contenders.items():
-        contender.run()
-        error = np.abs(contender.result() - expected) / size
+        error = np.abs(contender.first_result() - expected) / size
         if not error.max() <= tolerance:
             raise SystemExit(f"{label}: {name} is wrong by {error.max():.2g} of a typical value")
         errors[name] = np.sqrt(np.mean(error**2))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            times[name].append(one_turn(contender))
+            times[name].append(contender.turn())
             time.sleep(REST_SECONDS.get(name, 0.02))
     print(label)
     for name, theirs in times.items():
         ratio = statistics.median(np.divide(theirs, times["dnnpy"]))
         figures = f"{statistics.median(theirs) * 1e3:8.3f} ms {ratio:5.2f}x"
         print(f"    {name:<32}{figures}   error {errors[name]:.1e}", flush=True)
-
-
-def one_turn(contender: Contender) -> float:
-    samples: list[float] = []
-    while len(samples) < 3 or sum(samples) < TURN_SECONDS:
-        start = time.perf_counter()
-        contender.run()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
 
 
 def torch_contender(function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Contender:
@@ -158,9 +147,11 @@ def int4(
         entrants = {"dnnpy": own}
         if activations == "int8":
             for size in sorted({32, group}):
-                entrants[f"OpenVINO, groups of {size}"] = openvino_int4(src, layer, "f32", size)
+                entrants[f"OpenVINO, groups of {size}"] = Apart(
+                    openvino_int4, src, layer, "f32", size
+                )
         else:
-            entrants["OpenVINO"] = openvino_int4(src, layer, activations, 0)
+            entrants["OpenVINO"] = Apart(openvino_int4, src, layer, activations, 0)
         entrants["onnxruntime"] = onnxruntime_int4(src, layer, 4 if activations == "int8" else 1)
         label = f"u4 {m}x{k}x{n}, {activations} activations, {impl}"
         race(label, src @ weights.T, TOLERANCES[activations], entrants, options.rounds)

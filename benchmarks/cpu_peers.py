@@ -6,8 +6,12 @@ clblast_c.h and dnnl_types.h.
 
 import ctypes
 import ctypes.util
+import multiprocessing
 import os
+import statistics
+import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from ctypes import byref, c_float, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,10 +22,55 @@ import pyopencl as cl
 import pyopencl.array
 from onnx import TensorProto, helper, numpy_helper
 
+TURN_SECONDS = 0.1
+
 
 class Contender(NamedTuple):
     run: Callable[[], object]  # returns when the product is complete
     result: Callable[[], np.ndarray]
+
+    def first_result(self) -> np.ndarray:
+        self.run()
+        return self.result()
+
+    def turn(self) -> float:
+        """The median time of a burst of runs."""
+        samples: list[float] = []
+        while len(samples) < 3 or sum(samples) < TURN_SECONDS:
+            start = time.perf_counter()
+            self.run()
+            samples.append(time.perf_counter() - start)
+        return statistics.median(samples)
+
+
+class Apart:
+    """A contender in another process. OpenVINO would share TBB's threads with Intel's OpenCL."""
+
+    def __init__(self, make: Callable[..., Contender], *arguments: Any) -> None:
+        self._number = _other_process().submit(_keep, make, *arguments).result()
+
+    def first_result(self) -> np.ndarray:
+        return _other_process().submit(_ask, self._number, Contender.first_result).result()
+
+    def turn(self) -> float:
+        return _other_process().submit(_ask, self._number, Contender.turn).result()
+
+
+_kept: list[Contender] = []
+
+
+@cache
+def _other_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _keep(make: Callable[..., Contender], *arguments: Any) -> int:
+    _kept.append(make(*arguments))
+    return len(_kept) - 1
+
+
+def _ask(number: int, method: Callable[[Contender], Any]) -> Any:
+    return method(_kept[number])
 
 
 class Int4Layer(NamedTuple):
@@ -43,7 +92,7 @@ def _nibbles(codes: np.ndarray) -> np.ndarray:
 
 def openvino_int4(src: np.ndarray, layer: Int4Layer, precision: str, src_group: int) -> Contender:
     """The graph that NNCF writes. With a `src_group`, activations are quantized to int8."""
-    # Only now, as Intel's OpenCL runtime does not start on the older TBB that OpenVINO loads.
+    # Only here, as Intel's OpenCL runtime does not start on the older TBB that OpenVINO loads.
     import openvino
     from openvino import opset13
 

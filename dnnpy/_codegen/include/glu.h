@@ -38,3 +38,17 @@ INLINE void put_gated4(PARAMS, dst_t4 raw, idx b, idx m, idx n) {
     dst_put(dst_offset(b, m, n + 3), raw.s3);
 #endif
 }
+
+// For n a multiple of 16: columns n..n+7 and n+8..n+15, as far as they exist.
+INLINE void store_gated_upto16(PARAMS, real8 low, real8 high, idx b, idx m, idx n) {
+    typedef real8 T;
+    if (N % 16 == 0 || n + 16 <= N) {
+        low += bias_load8(b, m, n), high += bias_load8(b, m, n + 8);
+        const T gate = (T)(low.even, high.even);
+        store_result8(GLU(gate) * (T)(low.odd, high.odd), b, m, (idx)((uidx)n / 2));
+        return;
+    }
+#pragma unroll 1
+    for (; n < N; n += 2, low = (T)(low.s2345, low.s67, high.s01), high = high.s23456701)
+        dst_put(dst_offset(b, m, n / 2), gated_result(ARGS, low.s0, low.s1, b, m, n));
+}

@@ -56,6 +56,14 @@ INLINE void request_src(PARAMS, Tile tile, int strip, idx start, int panel) {
             prefetch_to_level(address_of(src, src_offset(tile.b, tile.m + strip + m, start) + i), 2);
 }
 
+INLINE void request_dst(PARAMS, Tile tile, int strip, int left) {
+    ROLLED for (int m = 0; m < HEIGHT; m++)
+        UNROLLED for (int i = 0; i < LANES * WIDTH; i += 512 / dst_bits)
+            prefetch_to_level(address_of(dst, dst_offset(tile.b, tile.m + strip + m, (tile.n + left + i) >> GATED)), 1);
+}
+
+#define EACH_SUM UNROLLED for (int r = 0; r < HEIGHT; r++) UNROLLED for (int c = 0; c < WIDTH; c++)
+
 CPU_KERNEL void gemm_blocked(PARAMS) {
     BlockRow src[MAX_M] CACHE_ALIGNED;
     SumsRow sums[MAX_M] CACHE_ALIGNED;
@@ -64,7 +72,6 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
     const int strips = CEIL_DIV(tile.rows, HEIGHT), padded_rows = strips * HEIGHT;
 
     configure_tiles();
-    clear_sums(sums, tile, padded_rows);
     ROLLED for (idx start = 0; start < K; start += DEPTH) {
         const int depth = SMALLER(DEPTH, K - start);
         prepare_src(ARGS, src, tile, padded_rows, start, depth);
@@ -81,10 +88,14 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
                     const int m = s * HEIGHT;
                     if (!IN_PLACE && src_has_runs && v == 0 && start + DEPTH < K)
                         request_src(ARGS, tile, m, start + DEPTH, n / PANEL);
-                    multiply(sums + m, n / LANES + v, src + m, &panel, v, depth);
+                    const int left = n + LANES * v;
+                    const bool finishes = start + depth == K;
+                    if (finishes) request_dst(ARGS, tile, m, left);
+                    if (start == 0) EACH_SUM sums[m + r].vectors[left / LANES + c] = 0;
+                    multiply(sums + m, left / LANES, src + m, &panel, v, depth);
+                    if (finishes) store_sums(ARGS, sums, tile, m, m + HEIGHT, left, left + LANES * WIDTH);
                 }
         }
     }
     release_tiles();
-    store_sums(ARGS, sums, tile);
 }

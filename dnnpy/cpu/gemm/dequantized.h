@@ -16,7 +16,7 @@ INLINE void transpose_panel(PARAMS, Panel* panel, idx b, idx start, idx stop, id
             operands square[LANES];
             UNROLLED for (int c = 0; c < LANES; c++) {
                 const idx column = N % LANES ? SMALLER(n + c, N - 1) : n + c;
-                square[c] = adjacent_operands(weights, weights_offset(b, k, column));
+                square[c] = adjacent_weights(weights_offset(b, k, column));
             }
             transpose(square);
             UNROLLED for (int j = 0; j < LANES; j++) PANEL_AT(k - start + j, v) = square[j];
@@ -30,29 +30,25 @@ INLINE void transpose_panel(PARAMS, Panel* panel, idx b, idx start, idx stop, id
 INLINE void fill_panel(PARAMS, Panel* panel, idx b, idx start, idx stop, idx n) {
 #if WEIGHTS_BY_COLUMNS
     transpose_panel(ARGS, panel, b, start, stop, n);
-    if (!HAS_weights_zero_points && !HAS_weights_scales) return;
+    if (!HAS_weights_zero_points && !HAS_weights_scales && !HAS_weights_mins) return;
 #endif
     ROLLED for (idx k = start; k < stop;) {
-        operands zeros[VECTORS], scales[VECTORS];
-        ROLLED EACH_VECTOR_OF_PANEL {
-            zeros[v] = weights_zeros(ARGS, b, k, n + LANES * v);
-            scales[v] = weights_scale_vector(ARGS, b, k, n + LANES * v);
-        }
+        Parameters parameters[VECTORS];
+        ROLLED EACH_VECTOR_OF_PANEL parameters[v] = parameters_at(ARGS, b, k, n + LANES * v);
         const idx end = k_group_end(k, stop);
 #if NIBBLE_WORDS
         ROLLED for (; k < end; k += 8)
             ROLLED EACH_VECTOR_OF_PANEL {
                 const uints words = nibble_words(b, k, n + LANES * v);
                 UNROLLED for (int j = 0; j < 8; j++)
-                    PANEL_AT(k - start + j, v) = (nibble_row(words, j) - zeros[v]) * scales[v];
+                    PANEL_AT(k - start + j, v) = dequantized(nibble_row(words, j), parameters[v]);
             }
 #else
         ROLLED for (; k < end; k++)
             UNROLLED EACH_VECTOR_OF_PANEL {
-                operands value = WEIGHTS_BY_COLUMNS ? PANEL_AT(k - start, v)
-                                                 : stored_weights(ARGS, b, k, n + LANES * v);
-                if (HAS_weights_zero_points) value -= zeros[v];
-                PANEL_AT(k - start, v) = HAS_weights_scales ? value * scales[v] : value;
+                const operands stored = WEIGHTS_BY_COLUMNS ? PANEL_AT(k - start, v)
+                                                           : stored_weights(ARGS, b, k, n + LANES * v);
+                PANEL_AT(k - start, v) = dequantized(stored, parameters[v]);
             }
 #endif
     }

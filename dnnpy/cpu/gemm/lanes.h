@@ -119,6 +119,14 @@ INLINE floats adjacent_floats(const int type, Bytes bytes) {
     }
 }
 
+// It heeds the low four bits of each index.
+typedef float16 Table __attribute__((aligned(4)));
+#if HAS_AVX512
+float16 look_up(float16 table, int16 indices) __asm__("llvm.x86.avx512.permvar.sf.512");
+#else
+#define look_up(table, indices) __builtin_shufflevector(table, (indices) & 15)
+#endif
+
 #define load_float(t, b, i, j) t##_load(b, i, j)
 #define load_float8(t, b, i, j) t##_load8(b, i, j)
 #define load_int(t, b, i, j) t##_load_int(b, i, j)

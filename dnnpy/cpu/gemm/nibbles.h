@@ -6,34 +6,37 @@
 //   ZEN4         the CPU is AMD's Zen 4 or later
 //   BF16_PAIRS   it is, and src's values are bf16 numbers, or fpmath lets them be rounded to such
 
+#if BF16_PAIRS
+#define PACKING 2
+#include "cpu/gemm/dot_products.h"
+#endif
+
 // Values round 0 cancel less.
 #define CENTRED_NIBBLES                                                              \
     (SIGN_NIBBLE ? (float16)(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1) \
                  : (float16)(-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7))
 
-#if HAS_AVX512 && BF16_PAIRS
+#if HAS_weights_codebook
+#define NIBBLE_BIAS 0
+#define decode_step(words, j) decoded(bits_as(ints, (words) >> 4 * (j)))
+#define arranged(x) (x)
+
+#elif HAS_AVX512 && BF16_PAIRS
 // Nibbles j and j + 4 are looked up together, as a pair of bf16 numbers. One instruction adds both
 // exact products to an f32 sum, and takes no longer than a multiply-add.
 #define NIBBLE_STEPS 4
 #define NIBBLE_BIAS (SIGN_NIBBLE - 8)
-shorts look_up(shorts table, shorts indices) __asm__("llvm.x86.avx512.permvar.hi.512");
+shorts look_up_pairs(shorts table, shorts indices) __asm__("llvm.x86.avx512.permvar.hi.512");
 
 INLINE floats decode_step(uints words, int j) {
     const short16 values = convert_to(short16, as_int16(CENTRED_NIBBLES) >> 16);
     union { short16 halves[2]; shorts all; } table = {{values, values}};  // A fifth bit is heeded.
-    return bits_as(floats, look_up(table.all, bits_as(shorts, words >> 4 * j)));
+    return bits_as(floats, look_up_pairs(table.all, bits_as(shorts, words >> 4 * j)));
 }
 INLINE float4 arranged(float8 x) { return as_float4(as_uint4(x.lo) >> 16 | as_uint4(x.hi)); }
 
-#ifdef __SPIR__
-typedef __bf16 Pairs __attribute__((ext_vector_type(32)));
-floats add_pairs(floats sum, Pairs a, Pairs b) __asm__("llvm.x86.avx512bf16.dpbf16ps.512");
 #define add_step(sum, x, weights) \
-    sum = add_pairs(sum, bits_as(Pairs, (floats)(x)), bits_as(Pairs, weights))
-#else  // PoCL may compile for an older CPU, which rules out the intrinsic.
-#define add_step(sum, x, weights) \
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((floats)(x)), "v"(weights))
-#endif
+    sum = add_dot(sum, bits_as(ints, (floats)(x)), bits_as(ints, weights))
 
 #elif HAS_AVX512 && ZEN4
 // A mask alone: read as a float, nibble j is the subnormal q * 16^j * 2^-149, which this CPU
@@ -51,9 +54,8 @@ INLINE floats decode_step(uints words, int j) {
     ((x) * (float8)(0x1p85f, 0x1p81f, 0x1p77f, 0x1p73f, 0x1p69f, 0x1p65f, 0x1p85f, 0x1p85f))
 
 #elif HAS_AVX512
-// A shift, and a look-up in a register, which heeds the low four bits.
+// A shift, and a look-up in a register.
 #define NIBBLE_BIAS (SIGN_NIBBLE - 8)
-float16 look_up(float16 table, int16 indices) __asm__("llvm.x86.avx512.permvar.sf.512");
 #define decode_step(words, j) look_up(CENTRED_NIBBLES, as_int16((words) >> 4 * (j)))
 #define arranged(x) (x)
 
@@ -105,8 +107,7 @@ INLINE void multiply_directly(PARAMS, SumsRow* sums, SrcRow* row, Tile tile, idx
         ROLLED for (int v = 0; v < CEIL_DIV(tile.columns, LANES); v++) {
             const idx b = tile.b, n = tile.n + LANES * v;
             const floats stored = nibble_row(nibble_words(b, k & ~7, n), k & 7);
-            const floats zero = weights_zeros(ARGS, b, k, n), factor = weights_scale_vector(ARGS, b, k, n);
-            sums->vectors[v] += row->at[k - start] * ((stored - zero) * factor);
+            sums->vectors[v] += row->at[k - start] * dequantized(stored, parameters_at(ARGS, b, k, n));
         }
 }
 

@@ -30,7 +30,7 @@ typedef struct {
     idx b, n, first, end;
     int number;  // in its block of K
     int depth;   // where it starts in that block
-    operands zeros[VECTORS], scales[VECTORS];
+    Parameters parameters[VECTORS];
 } KGroup;
 
 // Fixed bounds let the loops unroll before `height` and `width` are known, in the caller.
@@ -43,6 +43,7 @@ INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, KGroupTotals* tot
                      const KGroup* k_group, int vector, int left, const int height, const int width) {
     const idx n = k_group->n + LANES * left;
     const long last = k_group->depth + k_group->end - k_group->first;
+    const Parameters* parameters = k_group->parameters + left;
     operands partial[HEIGHT][VECTORS], weights[VECTORS];
 #if NIBBLE_WORDS
     // Few sums would each wait for their last addition, so odd steps go to a second set.
@@ -67,7 +68,9 @@ INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, KGroupTotals* tot
     if (has_two_sets) EACH_REGISTER partial[m][v] += second[m][v];
     EACH_REGISTER partial[m][v] *= SUM_FACTOR;
     if (HAS_weights_zero_points || NIBBLE_BIAS)
-        EACH_REGISTER partial[m][v] += k_group->zeros[left + v] * totals[m][k_group->number];
+        EACH_REGISTER partial[m][v] += (parameters[v].zeros + NIBBLE_BIAS) * totals[m][k_group->number];
+    if (HAS_weights_mins)
+        EACH_REGISTER sums[m].vectors[vector + left + v] -= parameters[v].mins * totals[m][k_group->number];
 #else
     // Vectors that are not whole repeat the last that is; multiply_last_columns has their sums.
     EACH_REGISTER partial[m][v] = 0;
@@ -81,15 +84,17 @@ INLINE void multiply(PARAMS, SumsRow* sums, const SrcRow* src, KGroupTotals* tot
         EACH_VECTOR_OF_STRIP {
             if (v * LANES * weights_bits % 512 == 0)
                 prefetch_to_level(address_of(weights, offsets[v] + row) + PREFETCH_BYTES, 1);
-            weights[v] = adjacent_operands(weights, offsets[v] + row);
-            if (HAS_weights_zero_points) weights[v] -= k_group->zeros[left + v];
+            weights[v] = adjacent_weights(offsets[v] + row);
+            if (HAS_weights_mins) weights[v] = dequantized(weights[v], parameters[v]);
+            else if (HAS_weights_zero_points) weights[v] -= parameters[v].zeros;
         }
         EACH_REGISTER partial[m][v] += src[m].at[k] * weights[v];
     }
 #endif
+    const bool scales_sums = HAS_weights_scales && (NIBBLE_WORDS || !HAS_weights_mins);
     EACH_VECTOR_OF_STRIP if (NIBBLE_WORDS || N % LANES == 0 || n + LANES * (v + 1) <= N)
         EACH_ROW_OF_STRIP sums[m].vectors[vector + left + v] +=
-            HAS_weights_scales ? partial[m][v] * k_group->scales[left + v] : partial[m][v];
+            scales_sums ? partial[m][v] * parameters[v].scales : partial[m][v];
 }
 
 // The columns that fill no whole vector.
@@ -98,8 +103,7 @@ INLINE void multiply_last_columns(PARAMS, SumsRow* sums, const SrcRow* src, Tile
     const int v = tile.columns / LANES;
     const idx b = tile.b, n = tile.n + LANES * v;
     ROLLED for (idx k = start; k < stop; k++) {
-        const operands weights = (stored_weights(ARGS, b, k, n) - weights_zeros(ARGS, b, k, n)) *
-                              weights_scale_vector(ARGS, b, k, n);
+        const operands weights = dequantized(stored_weights(ARGS, b, k, n), parameters_at(ARGS, b, k, n));
         ROLLED for (int m = 0; m < tile.rows; m++)
             sums[m].vectors[v] += src[m].at[k - start] * weights;
     }
@@ -107,15 +111,16 @@ INLINE void multiply_last_columns(PARAMS, SumsRow* sums, const SrcRow* src, Tile
 
 INLINE void load_parameters(PARAMS, KGroup* k_group) {
     const idx b = k_group->b, k = k_group->first;
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-        const idx n = k_group->n + LANES * v;
-        k_group->zeros[v] = weights_zeros(ARGS, b, k, n);
-#if NIBBLE_WORDS
-        k_group->zeros[v] += NIBBLE_BIAS;
-#endif
-        k_group->scales[v] = weights_scale_vector(ARGS, b, k, n);
-    }
+    UNROLLED for (int v = 0; v < VECTORS; v++)
+        k_group->parameters[v] = parameters_at(ARGS, b, k, k_group->n + LANES * v);
     request_parameters(ARGS, b, k, k_group->n + PANEL);
+}
+
+// Whole strips of rows and whole panels are computed; what lies outside dst is never stored.
+INLINE void clear_sums(SumsRow* sums, Tile tile, int padded_rows) {
+    ROLLED for (int m = 0; m < padded_rows; m++)
+        ROLLED for (int v = 0; v < CEIL_DIV(tile.columns, PANEL) * VECTORS; v++)
+            sums[m].vectors[v] = 0;
 }
 
 // Strips are about equally tall. Each is the lowest that there is code for and that has its share.
@@ -173,5 +178,5 @@ CPU_KERNEL void gemm_stream(PARAMS) {
             }
         }
     }
-    store_sums(ARGS, sums, tile);
+    store_sums(ARGS, sums, tile, 0, tile.rows, 0, tile.columns);
 }

@@ -85,6 +85,7 @@ def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
     is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
     has_instruction = is_zen4(facts) and lanes(facts) == 16
     may_round = problem.src.dtype == DType.f32 and problem.fpmath in ("bf16", "any")
+    is_plain &= not problem.weights.codebook
     return has_instruction and is_plain and (may_round or problem.src.dtype in WITHIN_BF16)
 
 

@@ -7,6 +7,7 @@
 //   DEPTH            the block of K
 //   K_GROUP          rows of the weights that share scales and zero points; 0 for all
 //   SRC_BY_COLUMNS   src is contiguous along M
+//   GATED            the epilogue starts with a Glu
 //   PANEL            columns of the weights that are read together: four vectors
 //   NIBBLE_WORDS     the weights are u4 or s4, packed as `nibble_words` describes
 
@@ -15,7 +16,16 @@
 #define VECTORS (PANEL / LANES)
 
 OPERAND_LOADER(stored_src, src, K, LANES)
+#if HAS_weights_codebook
+LOADER(weights_codes, int, weights, N, PANEL)
+#define decoded(codes) look_up(*(constant Table*)weights_codebook, codes)
+#define stored_weights(params, b, k, n) decoded(weights_codes(params, b, k, n))
+#define adjacent_weights(offset) decoded(adjacent_ints(weights_type, address_of(weights, offset)))
+#else
 OPERAND_LOADER(stored_weights, weights, N, PANEL)
+#define decoded(codes) convert_to(operands, codes)
+#define adjacent_weights(offset) adjacent_operands(weights, offset)
+#endif
 #if HAS_src_zero_points
 OPERAND_LOADER(src_zeros, src_zero_points, K, LANES)
 #else
@@ -31,11 +41,41 @@ OPERAND_LOADER(weights_zeros, weights_zero_points, N, PANEL)
 #else
 #define weights_zeros(params, b, k, n) ((operands)0)
 #endif
-#if HAS_weights_scales && !INTEGER_OPERANDS
+#if HAS_weights_super_scales
+OPERAND_LOADER(weights_sub_scales, weights_scales, N, PANEL)
+OPERAND_LOADER(weights_super_scale_vector, weights_super_scales, N, PANEL)
+#define weights_scale_vector(params, b, k, n) \
+    (weights_super_scale_vector(ARGS, b, k, n) * weights_sub_scales(ARGS, b, k, n))
+#elif HAS_weights_scales && !INTEGER_OPERANDS
 OPERAND_LOADER(weights_scale_vector, weights_scales, N, PANEL)
 #else
 #define weights_scale_vector(params, b, k, n) ((operands)1)
 #endif
+#if HAS_weights_super_mins
+OPERAND_LOADER(weights_sub_mins, weights_mins, N, PANEL)
+OPERAND_LOADER(weights_super_min_vector, weights_super_mins, N, PANEL)
+#define weights_min_vector(params, b, k, n) \
+    (weights_super_min_vector(ARGS, b, k, n) * weights_sub_mins(ARGS, b, k, n))
+#elif HAS_weights_mins
+OPERAND_LOADER(weights_min_vector, weights_mins, N, PANEL)
+#else
+#define HAS_weights_mins 0
+#define weights_min_vector(params, b, k, n) ((operands)0)
+#endif
+
+// Those of LANES columns of the weights, in one group along K.
+typedef struct { operands zeros, scales, mins; } Parameters;
+
+INLINE Parameters parameters_at(PARAMS, idx b, idx k, idx n) {
+    return (Parameters){weights_zeros(ARGS, b, k, n), weights_scale_vector(ARGS, b, k, n),
+                        weights_min_vector(ARGS, b, k, n)};
+}
+
+INLINE operands dequantized(operands stored, Parameters parameters) {
+    if (HAS_weights_zero_points) stored -= parameters.zeros;
+    if (HAS_weights_scales) stored *= parameters.scales;
+    return HAS_weights_mins ? stored + parameters.mins : stored;
+}
 
 #if NIBBLE_WORDS
 // Lane c holds rows k..k+7 of column n + c, lowest nibble first. The words of a panel's columns
@@ -43,7 +83,7 @@ OPERAND_LOADER(weights_scale_vector, weights_scales, N, PANEL)
 #define nibble_words(b, k, n) read_words(address_of(weights, weights_offset(b, k, n)))
 #define SIGN_NIBBLE (weights_type == TYPE_s4 ? 8 : 0)
 #define nibble_row(words, j) \
-    convert_to(operands, bits_as(ints, ((words) >> 4 * (j) & 15) ^ SIGN_NIBBLE) - SIGN_NIBBLE)
+    decoded(bits_as(ints, ((words) >> 4 * (j) & 15) ^ SIGN_NIBBLE) - SIGN_NIBBLE)
 #endif
 
 typedef struct {
@@ -68,13 +108,6 @@ INLINE Tile own_tile(PARAMS) {
     return (Tile){get_global_id(2), m, n, SMALLER(TILE_M, M - m), SMALLER(TILE_N, N - n)};
 }
 
-// Whole strips of rows and whole panels are computed; what lies outside dst is never stored.
-INLINE void clear_sums(SumsRow* sums, Tile tile, int padded_rows) {
-    ROLLED for (int m = 0; m < padded_rows; m++)
-        ROLLED for (int v = 0; v < CEIL_DIV(tile.columns, PANEL) * VECTORS; v++)
-            sums[m].vectors[v] = 0;
-}
-
 // Where the run of rows that shares row k's scales and zero points ends.
 INLINE idx k_group_end(idx k, idx limit) {
 #if K_GROUP
@@ -95,6 +128,9 @@ INLINE void request_parameters(PARAMS, idx b, idx k, idx n) {
 #endif
 #if K_GROUP && HAS_weights_zero_points
     REQUEST_PARAMETER(weights_zero_points);
+#endif
+#if K_GROUP && HAS_weights_mins
+    REQUEST_PARAMETER(weights_mins);
 #endif
 }
 
@@ -117,26 +153,35 @@ INLINE void pack_src(PARAMS, SrcRow* block, Tile tile, int padded_rows, idx star
     ROLLED for (int m = tile.rows; m < padded_rows; m++) EACH_VECTOR block[m].vectors[v] = 0;
 }
 
-INLINE void store_sums(PARAMS, SumsRow* sums, Tile tile) {
-    ROLLED for (int row = 0; row < tile.rows; row++)
-        ROLLED for (int v = 0; v < CEIL_DIV(tile.columns, 8); v++) {
-            const idx b = tile.b, m = tile.m + row, n = tile.n + 8 * v;
-            term8 sum = sums[row].eights[v];
+INLINE float8 real_sums(PARAMS, term8 sums, idx b, idx m, idx n) {
+#if INTEGER_OPERANDS
+    union { float8 all; float lanes[8]; } scales = {0};
+    if (N % 8 == 0 || n + 8 <= N) scales.all = weights_scales_load8(b, 0, n);
+    else ROLLED for (idx c = n; c < N; c++) scales.lanes[c - n] = weights_scales_load(b, 0, c);
+    return convert_to(float8, sums) * src_scales_load(b, m, 0) * scales.all;
+#else
+    return sums;
+#endif
+}
+
+// Sends rows top..bottom and columns left..right of the tile through the epilogue, ends excluded.
+INLINE void store_sums(PARAMS, SumsRow* sums, Tile tile, int top, int bottom, int left, int right) {
+    ROLLED for (int row = top; row < SMALLER(bottom, tile.rows); row++)
+        ROLLED for (int column = left; column < SMALLER(right, tile.columns); column += 8) {
+            const idx b = tile.b, m = tile.m + row, n = tile.n + column;
+            term8 sum = sums[row].eights[column >> 3];
 #if EXACT_SUMS
-            if (n + 8 <= N)
+            if (N % 8 == 0 || n + 8 <= N)
                 dst_put8(b, m, n, sum);
             else
                 ROLLED for (idx c = n; c < N; c++, sum = sum.s12345670)
                     dst_put(dst_offset(b, m, c), sum.s0);
-#elif INTEGER_OPERANDS
-            float8 scaled = convert_to(float8, sum) * src_scales_load(b, m, 0);
-            if (n + 8 <= N)
-                store_result8(scaled * weights_scales_load8(b, 0, n), b, m, n);
-            else
-                ROLLED for (idx c = n; c < N; c++, scaled = scaled.s12345670)
-                    store_result(scaled.s0 * weights_scales_load(b, 0, c), b, m, c);
+#elif GATED
+            column += 8;
+            const float8 next = real_sums(ARGS, sums[row].eights[column >> 3], b, m, N % 16 && n + 8 >= N ? n : n + 8);
+            store_gated_upto16(ARGS, real_sums(ARGS, sum, b, m, n), next, b, m, n);
 #else
-            store_result_upto8(ARGS, sum, b, m, n);
+            store_result_upto8(ARGS, real_sums(ARGS, sum, b, m, n), b, m, n);
 #endif
         }
 }

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import attrs
 
 from ..._codegen.kernel import Grid, Kernel, Launch, require
-from ..._codegen.problem import GemmProblem
+from ..._codegen.problem import BLOCK_FEATURES, GemmProblem
 from ..._codegen.source import Source
 from ..._codegen.view import View
 from ..._core.axes import Axis
@@ -16,6 +16,7 @@ from ..._core.dtypes import DType
 from ..._core.extents import RUNTIME, ceil_div, round_up
 from ..._core.memory_desc import MemoryDesc
 from ..._core.tags import AXIS_LETTERS, Block
+from ...attrs.post_ops import glu_of
 
 Tile = tuple[int, int]
 """Rows and columns."""
@@ -32,6 +33,9 @@ _LATENESS = 0.25
 
 
 class CpuGemm(Kernel[GemmProblem]):
+    fuses_glu = True
+    features = BLOCK_FEATURES
+
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         """Each panel is one run of memory, row by row; 4-bit integers go 8 rows to a word."""
         weights = problem.weights
@@ -39,11 +43,16 @@ class CpuGemm(Kernel[GemmProblem]):
         if RUNTIME in dims or dims[-1] < panel // 2:
             return {}
         *batch, k, n = list(AXIS_LETTERS[: len(dims)])
+        tag = by_rows = f"{n.upper()}{k}{panel}{n}"
         if weights.dtype in _NIBBLE_TYPES and weights_k_group(problem) % 8 == 0:
             tag = f"{n.upper()}{k.upper()}{panel}{n}8{k}"
-        else:
-            tag = f"{n.upper()}{k}{panel}{n}"
-        return {"weights": MemoryDesc(dims, weights.dtype, "".join(batch) + tag)}
+        layouts = {"weights": MemoryDesc(dims, weights.dtype, "".join(batch) + tag)}
+        import os
+        for name in _parameters(problem) * (not os.environ.get("PLAIN")):
+            desc = problem.views[name].desc
+            if desc.dims[-2] > 1 and desc.dims[-1] == dims[-1]:
+                layouts[name] = MemoryDesc(desc.dims, desc.dtype, "".join(batch) + by_rows)
+        return layouts
 
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
         require(facts.kind == "cpu", f"the device is of kind {facts.kind!r}, not a CPU")
@@ -76,7 +85,11 @@ def compiles_natively(facts: DeviceFacts) -> bool:
 
 def weights_k_group(problem: GemmProblem) -> int:
     """The runs of K over which no parameter of the weights changes; 0 for all of K."""
-    return math.gcd(problem.k_group("weights_scales"), problem.k_group("weights_zero_points"))
+    return math.gcd(*(problem.k_group(name) for name in _parameters(problem)))
+
+
+def _parameters(problem: GemmProblem) -> list[str]:
+    return [name for name in problem.views if name.startswith("weights_")]
 
 
 def has_integer_operands(problem: GemmProblem) -> bool:
@@ -139,6 +152,7 @@ class Blocking:
             PANEL=panel_columns(self.facts),
             NATIVE_CODE=compiles_natively(self.facts),
             INTEGER_OPERANDS=has_integer_operands(problem),
+            GATED=glu_of(problem.post_ops) is not None,
             NIBBLE_WORDS=has_nibble_words(problem, self.facts),
             SRC_BY_COLUMNS=problem.src.stride(-2) == 1 and problem.src.stride(-1) != 1,
         )

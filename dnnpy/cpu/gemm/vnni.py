@@ -8,7 +8,7 @@ from typing import ClassVar
 import attrs
 
 from ..._codegen.kernel import Launch, require
-from ..._codegen.problem import GemmProblem
+from ..._codegen.problem import MINS, SUPER_SCALES, GemmProblem
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
@@ -18,6 +18,7 @@ from .blocked import register_tile
 from .tiles import WITHIN_BF16, Blocking, CpuGemm, has_nibble_words, has_runs, is_zen4, lanes
 
 _BYTES, _NIBBLES = (DType.s8, DType.u8), (DType.s4, DType.u4)
+X = {}
 _SHORTEST_GROUP = 16
 _LONGEST_QUANTIZED_GROUP = 128
 """Longer groups would let one outlier cost more activations their digits."""
@@ -29,6 +30,7 @@ class _DotProductGemm(CpuGemm):
     packing: ClassVar[int] = 4
     """Values in a 32-bit word."""
     cpu_feature: ClassVar[str]
+    features = frozenset((SUPER_SCALES, MINS))
 
     def is_emulated(self, facts: DeviceFacts) -> bool:
         is_native = self.cpu_feature in facts.cpu_features and lanes(facts) == self.lanes
@@ -98,7 +100,7 @@ class _VectorGemm(_DotProductGemm):
         _define_signs(source, problem, is_src_signed, not is_src_signed)
         is_in_place = (
             self.packing == 4
-            and problem.rows <= _MOST_ROWS_IN_PLACE
+            and problem.rows <= X.get("inplace", 32)
             and has_nibble_words(problem, facts)
             and (_quantizes_src(problem) or not _has_src_zeros(problem))
         )
@@ -106,16 +108,17 @@ class _VectorGemm(_DotProductGemm):
         source.define(AMX=False, IN_PLACE=is_in_place, STEP_WORDS=2, WIDTH=width)
         if is_in_place:
             depth = 4096 if problem.k == RUNTIME else min(4096, round_up(problem.k, 512))
-            height = min(height, 4)
+            depth = X.get("depth", depth)
+            height = min(height, X.get("h", 4))
             rows = round_up(problem.rows, height)
             return Blocking(
                 height=height, max_rows=rows, max_columns=2048, depth=depth, facts=facts
             )
         return Blocking(
             height=height,
-            max_rows=24 * self.lanes,
-            max_columns=384,
-            depth=2048 // self.lanes * self.packing,
+            max_rows=X.get("mr", 384),
+            max_columns=X.get("mc", 384),
+            depth=X.get("pd", 128) * self.packing,
             facts=facts,
         )
 
@@ -221,11 +224,12 @@ def _check_bytes(problem: GemmProblem) -> None:
     require(weights in _BYTES + _NIBBLES, f"weights are {weights}, not integers")
     if not _quantizes_src(problem):
         require(src in _BYTES, f"src is {src}, and only fpmath='s8' lets floats be quantized")
-        require(problem.sums_integers, "a zero point is not an integer")
+        require(problem.sums_integers, "a zero point is no integer, or weights have block scales")
 
 
 def _check_bf16(problem: GemmProblem) -> None:
     require(not problem.sums_integers, "both operands are integers")
+    require("weights_mins" not in problem.views, "weights have mins")
     for name in ("src", "weights"):
         require(
             problem.fpmath in ("bf16", "any") or _is_within_bf16(problem, name),

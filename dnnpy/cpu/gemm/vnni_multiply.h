@@ -5,7 +5,8 @@
 
 #include "cpu/gemm/vnni_pack.h"
 
-INLINE void add_group(operands* sums, Dots dots, const BlockRow* row, const Panel* panel, int g, int v) {
+// `volatile` keeps the sums in memory. The compiler would spill the dots to hold them in registers.
+INLINE void add_group(volatile operands* sums, Dots dots, const BlockRow* row, const Panel* panel, int g, int v) {
     const GroupParameters* group = panel->groups + g;
 #if PACKING == 4
     uints exact = bits_as(uints, widened(dots));  // The terms may wrap round, though their sum fits.
@@ -20,7 +21,7 @@ INLINE void add_group(operands* sums, Dots dots, const BlockRow* row, const Pane
     *sums += sum;
 #else
     floats total = *sums;
-    if (HAS_OFFSETS) total -= group->offsets[v] * row->scaled_totals[g];
+    if (HAS_OFFSETS) total += group->offsets[v] * row->scaled_totals[g];
     if (HAS_WEIGHTS_SCALES && HAS_SRC_SCALES) total += sum * group->scales[v] * row->scales[g];
     else if (HAS_WEIGHTS_SCALES) total += sum * group->scales[v];
     else total += HAS_SRC_SCALES ? sum * row->scales[g] : sum;
@@ -28,10 +29,10 @@ INLINE void add_group(operands* sums, Dots dots, const BlockRow* row, const Pane
 #endif
 }
 
-#define EACH_GROUP                                                       \
-    ROLLED for (int g = 0, word = 0; word < padded_words(depth); g++)
-#define EACH_STEP_OF_GROUP \
-    ROLLED for (const int end = K % K_GROUP ? SMALLER(word + K_GROUP / PACKING, padded_words(depth)) : word + K_GROUP / PACKING; word < end; word += STEP_WORDS)
+#define EACH_GROUP ROLLED for (long g = 0, word = 0; g < GROUPS && word < padded_words(depth); g++)
+#define GROUP_END \
+    (K % K_GROUP ? SMALLER(word + K_GROUP / PACKING, padded_words(depth)) : word + K_GROUP / PACKING)
+#define EACH_STEP_OF_GROUP ROLLED for (const long end = GROUP_END; word < end; word += STEP_WORDS)
 
 #if AMX
 #include "cpu/gemm/amx.h"

@@ -17,7 +17,7 @@
 #define HAS_WEIGHTS_ZEROS (PACKING == 4 && (INTEGER_ZEROS || WEIGHTS_BIAS))
 #define HAS_SRC_SCALES (QUANTIZES_SRC || (HAS_src_scales && !INTEGER_OPERANDS))
 #define HAS_WEIGHTS_SCALES (HAS_weights_scales && !INTEGER_OPERANDS)
-#define HAS_OFFSETS (PACKING == 4 && HAS_weights_zero_points && !INTEGER_ZEROS)
+#define HAS_OFFSETS (HAS_weights_mins || (PACKING == 4 && HAS_weights_zero_points && !INTEGER_ZEROS))
 
 #if PACKING == 4
 typedef ints values;
@@ -203,6 +203,7 @@ INLINE idx transpose_words(PARAMS, Panel* panel, idx b, idx start, idx stop, idx
 #endif
 
 INLINE void interleave_rows(PARAMS, Panel* panel, idx b, idx start, idx first, idx stop, idx n) {
+    const bool flips = PACKING == 4 && WEIGHTS_BIAS == 128;  // That adds it to four bytes at once.
     ROLLED for (idx k = first; k < stop;) {
         values shifts[VECTORS];
         ROLLED EACH_VECTOR_OF_PANEL shifts[v] = weights_shift(b, k, n + LANES * v);
@@ -212,10 +213,10 @@ INLINE void interleave_rows(PARAMS, Panel* panel, idx b, idx start, idx first, i
                 UNROLLED for (int j = 0; j < PACKING; j++) {
                     const bool exists = K % PACKING == 0 || k + j < K;
                     rows[j] = weights_values(ARGS, b, exists ? k + j : k, n + LANES * v);
-                    if (IS_SHIFTED) rows[j] += shifts[v];
-                    if (!exists) rows[j] = 0;
+                    if (IS_SHIFTED && !flips) rows[j] += shifts[v];
+                    if (!exists) rows[j] = flips ? WEIGHTS_BIAS : 0;
                 }
-                PANEL_AT((k - start) / PACKING, v) = interleaved(rows);
+                PANEL_AT((k - start) / PACKING, v) = interleaved(rows) ^ (flips ? ~0x7f7f7f7f : 0);
             }
     }
 }
@@ -227,7 +228,9 @@ INLINE void load_parameters(PARAMS, Panel* panel, int g, idx b, idx k, int depth
 #if !INTEGER_OPERANDS
         const floats scales = weights_scale_vector(ARGS, b, k, n);
         if (HAS_WEIGHTS_SCALES) group->scales[v] = scales;
-        if (HAS_OFFSETS) group->offsets[v] = weights_zeros(ARGS, b, k, n) * scales;
+        if (HAS_OFFSETS) group->offsets[v] = weights_min_vector(ARGS, b, k, n);
+        if (HAS_OFFSETS && HAS_weights_zero_points && !INTEGER_ZEROS)
+            group->offsets[v] -= weights_zeros(ARGS, b, k, n) * scales;
 #endif
 #if PACKING == 4
         const ints zeros = weights_integer_zeros(ARGS, b, k, n) + WEIGHTS_BIAS;
