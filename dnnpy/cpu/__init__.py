@@ -10,7 +10,6 @@ GEMM: tuple[Kernel[GemmProblem], ...] = (
     vnni.AmxInt8(),
     vnni.AmxBf16(),
     vnni.Avx512Vnni(),
-    vnni.AvxVnni(),
     vnni.Avx2Int8(),
     vnni.Avx512Bf16(),
     GemmStream(),

@@ -3,10 +3,9 @@
 import math
 from types import SimpleNamespace
 
-import attrs
 import numpy as np
-import pyopencl as cl
 import pytest
+from cpu_harness import describe, older_cpu, quantized
 from harness import check_matmul, dequantized, execute, few_examples, random_arguments
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,37 +17,6 @@ from dnnpy.cpu.gemm.tiles import Blocking, is_zen4
 from dnnpy.post_ops import Binary, Eltwise, Sum
 
 STREAM, BLOCKED = "cpu:gemm:stream", "cpu:gemm:blocked"
-
-
-@pytest.fixture(scope="module")
-def stream(engine):
-    if engine.device.type == cl.device_type.CPU:
-        return dnn.Stream(engine)
-    try:
-        return dnn.Stream(dnn.Engine("cpu"))
-    except dnn.DeviceError:
-        pytest.skip("there is no OpenCL CPU device")
-
-
-def older_cpu(stream, **facts):
-    """A stream on the same device, whose kernels use fewer of its instructions."""
-    engine = dnn.Engine.from_context(stream.engine.context)
-    engine._backend.facts = attrs.evolve(engine._backend.facts, **facts)
-    return dnn.Stream(engine)
-
-
-def quantized(groups=(32, 1), scales="f16", zero_points="u4", mask=0b11, **more):
-    def on_weights(dtype):
-        return {"weights": Quant(mask=mask, groups=groups, dtype=dtype)} if dtype else {}
-
-    return Attr(scales=on_weights(scales), zero_points=on_weights(zero_points), **more)
-
-
-def describe(stream, shape, types, tag="any", attr=None, impl=None, src_tag=None):
-    m, k, n = shape
-    src, weights, dst = types.split(":")
-    descs = Desc((m, k), src, src_tag), Desc((k, n), weights, tag), Desc((m, n), dst)
-    return dnn.MatmulDesc(stream.engine, *descs, attr=attr, impl=impl)
 
 
 def check_rows(pd, stream, rng, m):
@@ -77,7 +45,7 @@ def check_rows(pd, stream, rng, m):
         (BLOCKED, (8, 288, 37), "f32:s4:f32", "ba", quantized((64, 1), "f32", "f32")),
         (BLOCKED, (3, 67, 37), "f32:u4:f32", "ab", quantized((20, 3))),
         (BLOCKED, (2, 300, 24), "f32:u8:f32", "ba", quantized((50, 1), "f32", "u8")),
-        (BLOCKED, (19, 40, 3), "f8_e4m3:f8_e5m2:f16", "any", None),
+        (BLOCKED, (19, 40, 3), "f16:f8_e5m2:f16", "any", None),
     ],
 )
 def test_dispatch_and_values(stream, rng, impl, shape, types, tag, attr):

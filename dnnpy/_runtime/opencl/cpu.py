@@ -6,18 +6,14 @@ import os
 
 import pyopencl as cl
 
-_AVX2 = frozenset({"avx2", "avx_vnni"})
-_AVX512 = frozenset({"avx512bw", "avx512_vnni", "avx512_bf16"})
+_AVX2 = frozenset({"avx2"})
+_AVX512 = frozenset({"avx512_vnni", "avx512_bf16"})
 _AMX = frozenset({"amx_bf16", "amx_int8"})
 _VENDORS = frozenset({"AuthenticAMD", "GenuineIntel"})
 
 _NATIVE_PLATFORMS = ("Intel", "Portable Computing Language")
-_INTEL_TARGETS = {
-    "core-avx2": frozenset({"avx2"}),
-    "corei7-avx": frozenset(),
-    "corei7": frozenset(),
-}
-"""The values of CL_CONFIG_CPU_TARGET_ARCH without AVX-512, and what they leave."""
+_TARGETS_BELOW_AVX2 = ("corei7-avx", "corei7")
+_TARGETS_BELOW_AVX512 = ("core-avx2", *_TARGETS_BELOW_AVX2)
 _FIRST_INTEL_RUNTIME = "2026.22"
 """The oldest release of Intel's CPU runtime that is known to compile more than AVX2 by hand."""
 
@@ -27,7 +23,7 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 def vector_width(device: cl.Device) -> int:
     """Told to compile for a CPU without AVX-512, Intel's runtime still reports the host's width."""
     width: int = device.native_vector_width_float
-    return min(width, 8) if _intel_target(device) in _INTEL_TARGETS else width
+    return min(width, 8) if _intel_target(device) in _TARGETS_BELOW_AVX512 else width
 
 
 def features(device: cl.Device) -> frozenset[str]:
@@ -36,10 +32,10 @@ def features(device: cl.Device) -> frozenset[str]:
     ):
         return frozenset()
     allowed = _AVX2 | _AVX512 | _AMX if vector_width(device) >= 16 else _AVX2
-    if target := _intel_target(device):  # A compiler aborts on an instruction that it lacks.
-        allowed = frozenset(_INTEL_TARGETS.get(target, {"avx2", "avx512bw"}))
-    elif "Intel" in device.platform.name and device.driver_version < _FIRST_INTEL_RUNTIME:
-        allowed &= {"avx2", "avx512bw"}
+    if "Intel" in device.platform.name:  # Its compiler aborts on an instruction that it lacks.
+        target = _intel_target(device)
+        if target or device.driver_version < _FIRST_INTEL_RUNTIME:
+            allowed = frozenset() if target in _TARGETS_BELOW_AVX2 else _AVX2
     return _host_features() & (allowed | _VENDORS)
 
 

@@ -16,6 +16,7 @@
 //   HEIGHT, WIDTH        the register tile, in rows and vectors
 //   WEIGHTS_BY_COLUMNS   K is contiguous, so squares are loaded along it and transposed
 //   PACKING              values in a 32-bit word: 1, or 2 or 4 for a dot-product instruction
+//   IN_PLACE             the weights are multiplied from where they lie, and no panel is filled
 //
 // The header for that packing gives `prepare_src`, `prepare_panel` and `multiply`.
 

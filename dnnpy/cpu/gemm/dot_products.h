@@ -69,19 +69,13 @@ typedef ints Dots;
 #if IS_PLAIN_C
 #define add_dot plain_dot
 #else
-#ifndef __SPIR__
-INLINE ints vpdpbusd(ints sums, chars unsigned_bytes, chars signed_bytes) {
-#if LANES == 16
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
-#else
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
-#endif
-    return sums;
-}
-#elif LANES == 16
+#ifdef __SPIR__
 ints vpdpbusd(ints sums, chars unsigned_bytes, chars signed_bytes) __asm__("llvm.x86.avx512.vpdpbusd.512");
 #else
-ints vpdpbusd(ints sums, chars unsigned_bytes, chars signed_bytes) __asm__("llvm.x86.avx512.vpdpbusd.256");
+INLINE ints vpdpbusd(ints sums, chars unsigned_bytes, chars signed_bytes) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return sums;
+}
 #endif
 #define add_dot(sums, src, weights)                                                      \
     (SRC_SIGNED ? vpdpbusd(sums, bits_as(chars, weights), bits_as(chars, src))       \

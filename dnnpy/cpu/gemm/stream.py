@@ -1,6 +1,6 @@
 """The CPU gemm for a few rows, where reading and decoding the weights is most of the work."""
 
-from ..._codegen.kernel import Launch, require
+from ..._codegen.kernel import Launch, Refusal, require
 from ..._codegen.problem import GemmProblem
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
@@ -42,7 +42,7 @@ class GemmStream(CpuGemm):
         )
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if has_nibble_words(problem, facts) and _multiplies_pairs(problem, facts):
+        if multiplies_pairs(problem, facts):
             return None
         limit = _most_rows(problem, facts)
         if problem.rows > limit:
@@ -57,7 +57,7 @@ class GemmStream(CpuGemm):
         if has_nibble_words(problem, facts):
             # The zero point is taken off each group's sum; short groups keep that sum small.
             k_group = k_group or 256
-            source.define(ZEN4=is_zen4(facts), BF16_PAIRS=_multiplies_pairs(problem, facts))
+            source.define(ZEN4=is_zen4(facts), BF16_PAIRS=multiplies_pairs(problem, facts))
         else:
             stride = source.expression("row_stride", lambda p: p.weights.axes[-2].stride)
             source.define(ROW_STRIDE=stride)
@@ -80,10 +80,18 @@ class GemmStream(CpuGemm):
         return [blocking.launch(source, problem, "gemm_stream")]
 
 
-def _multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
+def suits_stream(problem: GemmProblem, facts: DeviceFacts) -> bool:
+    try:
+        GemmStream().check(problem, facts)
+    except Refusal:
+        return False
+    return not GemmStream().drawback(problem, facts)
+
+
+def multiplies_pairs(problem: GemmProblem, facts: DeviceFacts) -> bool:
     """Whether bf16 dot products serve, which are twice as fast as any f32 kernel."""
     is_plain = not problem.views.keys() & {"src_scales", "src_zero_points"}
-    has_instruction = is_zen4(facts) and lanes(facts) == 16
+    has_instruction = is_zen4(facts) and lanes(facts) == 16 and has_nibble_words(problem, facts)
     may_round = problem.src.dtype == DType.f32 and problem.fpmath in ("bf16", "any")
     is_plain &= not problem.weights.codebook
     return has_instruction and is_plain and (may_round or problem.src.dtype in WITHIN_BF16)

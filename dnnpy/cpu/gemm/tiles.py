@@ -43,16 +43,11 @@ class CpuGemm(Kernel[GemmProblem]):
         if RUNTIME in dims or dims[-1] < panel // 2:
             return {}
         *batch, k, n = list(AXIS_LETTERS[: len(dims)])
-        tag = by_rows = f"{n.upper()}{k}{panel}{n}"
         if weights.dtype in _NIBBLE_TYPES and weights_k_group(problem) % 8 == 0:
             tag = f"{n.upper()}{k.upper()}{panel}{n}8{k}"
-        layouts = {"weights": MemoryDesc(dims, weights.dtype, "".join(batch) + tag)}
-        import os
-        for name in _parameters(problem) * (not os.environ.get("PLAIN")):
-            desc = problem.views[name].desc
-            if desc.dims[-2] > 1 and desc.dims[-1] == dims[-1]:
-                layouts[name] = MemoryDesc(desc.dims, desc.dtype, "".join(batch) + by_rows)
-        return layouts
+        else:
+            tag = f"{n.upper()}{k}{panel}{n}"
+        return {"weights": MemoryDesc(dims, weights.dtype, "".join(batch) + tag)}
 
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
         require(facts.kind == "cpu", f"the device is of kind {facts.kind!r}, not a CPU")
@@ -78,6 +73,13 @@ def is_zen4(facts: DeviceFacts) -> bool:
     return {"AuthenticAMD", "avx512_bf16"} <= facts.cpu_features
 
 
+def lacks(facts: DeviceFacts, feature: str, width: int = 16) -> bool:
+    """Whether a CPU has no use of an instruction on vectors of that width."""
+    # Intel's CPUs multiply bf16 vectors no faster than f32 ones.
+    has_it = is_zen4(facts) if feature == "avx512_bf16" else feature in facts.cpu_features
+    return facts.kind == "cpu" and not (has_it and lanes(facts) == width)
+
+
 def compiles_natively(facts: DeviceFacts) -> bool:
     """Whether kernels become this CPU's machine code by way of LLVM, so that intrinsics work."""
     return facts.platform.startswith(_NATIVE_PLATFORMS)
@@ -85,11 +87,7 @@ def compiles_natively(facts: DeviceFacts) -> bool:
 
 def weights_k_group(problem: GemmProblem) -> int:
     """The runs of K over which no parameter of the weights changes; 0 for all of K."""
-    return math.gcd(*(problem.k_group(name) for name in _parameters(problem)))
-
-
-def _parameters(problem: GemmProblem) -> list[str]:
-    return [name for name in problem.views if name.startswith("weights_")]
+    return math.gcd(*(problem.k_group(n) for n in problem.views if n.startswith("weights_")))
 
 
 def has_integer_operands(problem: GemmProblem) -> bool:

@@ -15,14 +15,14 @@ from ..._core.dtypes import DType
 from ..._core.extents import RUNTIME, round_up
 from ..._core.memory_desc import MemoryDesc
 from .blocked import register_tile
-from .tiles import WITHIN_BF16, Blocking, CpuGemm, has_nibble_words, has_runs, is_zen4, lanes
+from .stream import multiplies_pairs, suits_stream
+from .tiles import WITHIN_BF16, Blocking, CpuGemm, has_nibble_words, has_runs, lacks
 
 _BYTES, _NIBBLES = (DType.s8, DType.u8), (DType.s4, DType.u4)
-X = {}
+_DEPTH_WORDS = 256
 _SHORTEST_GROUP = 16
 _LONGEST_QUANTIZED_GROUP = 128
 """Longer groups would let one outlier cost more activations their digits."""
-_MOST_ROWS_IN_PLACE = 32
 
 
 class _DotProductGemm(CpuGemm):
@@ -33,8 +33,7 @@ class _DotProductGemm(CpuGemm):
     features = frozenset((SUPER_SCALES, MINS))
 
     def is_emulated(self, facts: DeviceFacts) -> bool:
-        is_native = self.cpu_feature in facts.cpu_features and lanes(facts) == self.lanes
-        return facts.kind == "cpu" and not is_native
+        return lacks(facts, self.cpu_feature, self.lanes)
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return super().layouts(problem, self._widened(facts))
@@ -48,19 +47,14 @@ class _DotProductGemm(CpuGemm):
             f"groups of {problem.k_common_group} along K are no multiple of {_SHORTEST_GROUP}",
         )
 
-    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if self.packing == 2 and problem.rows <= 4:
-            return f"M={problem.rows} does not repay packing the weights"
-        return None
-
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)
         source.define(
             PACKING=self.packing,
             EMULATED=self.is_emulated(facts),
             SHORT_SUMS=self.cpu_feature == "avx2",
-            SRC_IS_EXACT=_is_within_bf16(problem, "src"),
-            WEIGHTS_ARE_EXACT=_is_within_bf16(problem, "weights"),
+            src_within_bf16=_is_within_bf16(problem, "src"),
+            weights_within_bf16=_is_within_bf16(problem, "weights"),
             QUANTIZES_SRC=self.packing == 4 and _quantizes_src(problem),
             INTEGER_ZEROS=_has_integer_zero_points(problem),
         )
@@ -91,35 +85,39 @@ class _DotProductGemm(CpuGemm):
 
 
 class _VectorGemm(_DotProductGemm):
+    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
+        if self._is_in_place(problem, facts) or not suits_stream(problem, facts):
+            return None
+        is_as_fast = self.packing == 2 and multiplies_pairs(problem, facts)
+        if problem.rows <= 16 // self.packing or is_as_fast:
+            return f"M={problem.rows} does not repay packing the weights"
+        return None
+
     def _blocking(
         self, source: Source[GemmProblem], problem: GemmProblem, facts: DeviceFacts
     ) -> Blocking:
         # The instructions multiply unsigned bytes by signed ones.
-        src, weights = problem.src.dtype, problem.weights.dtype
-        is_src_signed = (src, weights) != (DType.u8, DType.s8)
+        is_src_signed = (problem.src.dtype, problem.weights.dtype) != (DType.u8, DType.s8)
         _define_signs(source, problem, is_src_signed, not is_src_signed)
-        is_in_place = (
-            self.packing == 4
-            and problem.rows <= X.get("inplace", 32)
-            and has_nibble_words(problem, facts)
-            and (_quantizes_src(problem) or not _has_src_zeros(problem))
-        )
+        is_in_place = self._is_in_place(problem, facts)
         height, width = register_tile(problem.rows, facts)
         source.define(AMX=False, IN_PLACE=is_in_place, STEP_WORDS=2, WIDTH=width)
-        if is_in_place:
+        if is_in_place:  # Packing src is all that a tile repeats, so it is low and wide.
+            height = min(height, self.lanes // 2)  # Decoding takes registers too.
+            rows, columns = min(problem.rows, 64), 2048
             depth = 4096 if problem.k == RUNTIME else min(4096, round_up(problem.k, 512))
-            depth = X.get("depth", depth)
-            height = min(height, X.get("h", 4))
-            rows = round_up(problem.rows, height)
-            return Blocking(
-                height=height, max_rows=rows, max_columns=2048, depth=depth, facts=facts
-            )
-        return Blocking(
-            height=height,
-            max_rows=X.get("mr", 384),
-            max_columns=X.get("mc", 384),
-            depth=X.get("pd", 128) * self.packing,
-            facts=facts,
+        else:
+            rows, columns, depth = 32 * self.lanes, 256, _DEPTH_WORDS * self.packing
+        return Blocking(height=height, max_rows=rows, max_columns=columns, depth=depth, facts=facts)
+
+    def _is_in_place(self, problem: GemmProblem, facts: DeviceFacts) -> bool:
+        """A zero point of src needs the sums of the weights, which come from packing them."""
+        src = problem.src.dtype
+        is_centred = src == DType.s8 and "src_zero_points" not in problem.views
+        return (
+            self.packing == 4
+            and has_nibble_words(problem, self._widened(facts))
+            and (is_centred or _quantizes_src(problem))
         )
 
 
@@ -128,19 +126,9 @@ class Avx512Vnni(_VectorGemm):
     lanes, cpu_feature = 16, "avx512_vnni"
 
 
-class AvxVnni(_VectorGemm):
-    name = "cpu:gemm:avx_vnni"
-    lanes, cpu_feature = 8, "avx_vnni"
-
-
 class Avx512Bf16(_VectorGemm):
     name = "cpu:gemm:avx512_bf16"
     lanes, packing, cpu_feature = 16, 2, "avx512_bf16"
-
-    def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if not is_zen4(facts):
-            return "only AMD's CPUs multiply bf16 vectors faster than f32 ones"
-        return super().drawback(problem, facts)
 
 
 class Avx2Int8(_VectorGemm):
@@ -160,12 +148,16 @@ class _Amx(_DotProductGemm):
     lanes = 16
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        return f"M={problem.rows} leaves most of a tile empty" if problem.rows <= 4 else None
+        if problem.rows > 2 * self.packing or (
+            self.packing == 2 and not suits_stream(problem, facts)
+        ):
+            return None
+        return f"M={problem.rows} leaves most of a tile empty"
 
     def _blocking(
         self, source: Source[GemmProblem], problem: GemmProblem, facts: DeviceFacts
     ) -> Blocking:
-        depth = 256 * self.packing  # A slice of the panel fits L1.
+        depth = _DEPTH_WORDS * self.packing
         signs = problem.src.dtype != DType.u8, problem.weights.dtype == DType.s8
         _define_signs(source, problem, *signs)
         letters = "".join("us"[is_signed] for is_signed in signs)
@@ -208,10 +200,6 @@ def _define_signs(
 
 def _quantizes_src(problem: GemmProblem) -> bool:
     return problem.fpmath == "s8" and not problem.src.dtype.is_integer
-
-
-def _has_src_zeros(problem: GemmProblem) -> bool:
-    return problem.src.dtype == DType.u8 or "src_zero_points" in problem.views
 
 
 def _has_integer_zero_points(problem: GemmProblem) -> bool:

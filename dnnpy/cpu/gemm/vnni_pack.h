@@ -4,6 +4,8 @@
 //   STEP_WORDS               words that are multiplied at a time; K is padded to them with zeros
 //   SRC_BIAS, WEIGHTS_BIAS   added to integers, to give them the sign that the instruction takes
 //   QUANTIZES_SRC            each group of a float src is rounded to s8, at a scale of its own
+//   INTEGER_ZEROS            the weights have integer zero points; float ones go with the mins
+//   X_within_bf16            bf16 holds the operand's values, so they need no rounding
 //   IN_PLACE                 nibble words are decoded as they are multiplied, and not into the panel
 //
 // A nibble word gives two words of bytes, its even rows and its odd ones. src is ordered alike.
@@ -22,7 +24,6 @@
 #if PACKING == 4
 typedef ints values;
 typedef WIDE(char) Narrowed;
-typedef char Step __attribute__((ext_vector_type(8)));
 LOADER(src_values, int, src, K, LANES)
 LOADER(weights_values, int, weights, N, PANEL)
 #define weights_along_k(b, k, n) adjacent_ints(weights_type, address_of(weights, weights_offset(b, k, n)))
@@ -51,13 +52,13 @@ INLINE ints rounded(floats x, const bool is_exact) {
     return is_exact ? bits : x == x ? bits + 0x7fff + (bits >> 16 & 1) : -1;
 }
 #define narrowed_bf16(v, is_exact) convert_to(Narrowed, rounded(v, is_exact) >> 16)
-#define narrowed(v) narrowed_bf16(v, WEIGHTS_ARE_EXACT)
+#define narrowed(v) narrowed_bf16(v, weights_within_bf16)
 #define interleaved(v) \
-    (bits_as(ints, bits_as(uints, rounded(v[0], WEIGHTS_ARE_EXACT)) >> 16) | (rounded(v[1], WEIGHTS_ARE_EXACT) & ~0xffff))
+    (bits_as(ints, bits_as(uints, rounded(v[0], weights_within_bf16)) >> 16) | (rounded(v[1], weights_within_bf16) & ~0xffff))
 #endif
 #define IS_SHIFTED (PACKING == 4 ? WEIGHTS_BIAS : HAS_weights_zero_points)
 
-// One more cache line keeps rows from falling into one set of the cache.
+// The parameters also keep the rows from falling into one set of the cache.
 typedef struct {
     union { int words[WORDS]; Narrowed vectors[DEPTH / LANES]; } CACHE_ALIGNED;
     float scales[GROUPS], scaled_totals[GROUPS];
@@ -97,7 +98,7 @@ ACROSS_LANES(largest_across, LARGER)
 INLINE void pack_group(PARAMS, BlockRow* row, int group, idx b, idx m, idx first, idx end) {
     Narrowed* out = row->vectors + group * (K_GROUP / LANES);
 #if PACKING == 2
-    EACH_VECTOR_OF_GROUP *out++ = narrowed_bf16(src_values(ARGS, b, m, k), SRC_IS_EXACT);
+    EACH_VECTOR_OF_GROUP *out++ = narrowed_bf16(src_values(ARGS, b, m, k), src_within_bf16);
     row->scales[group] = src_scales_load(b, m, first);
 #else
 #if QUANTIZES_SRC
