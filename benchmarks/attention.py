@@ -1,7 +1,7 @@
 """Times attention beside torch's SDPA, and checks each result against float64.
 
     python benchmarks/attention.py gpu    # bf16, in CUDA graphs, beside cuDNN and FlashAttention-2
-    python benchmarks/attention.py cpu    # f32 and bf16, by the CPU time of all threads
+    python benchmarks/attention.py cpu    # f32 and bf16, beside its fused CPU kernel
 
 --every-kernel times each of our kernels that suits a case, and --match picks cases by name.
 """
@@ -121,14 +121,14 @@ def graph_seconds(calls: list[Call]) -> float:
 
 
 def cpu_seconds(calls: list[Call]) -> float:
-    """Of all threads together."""
     times = []
-    for _ in range(5):
-        start = time.process_time()
+    time.sleep(0.1)  # For the last side's threads to stop spinning.
+    for _ in range(9):
+        start = time.perf_counter()
         for call in calls:
             call()
-        times.append(time.process_time() - start)
-    return min(times) / len(calls)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) / len(calls)
 
 
 def our_calls(

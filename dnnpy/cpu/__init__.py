@@ -1,7 +1,9 @@
 """OpenCL kernels blocked for CPU devices. Internal; import `dnnpy`."""
 
+from .._codegen.attention_problem import AttentionProblem
 from .._codegen.kernel import Kernel
 from .._codegen.problem import GemmProblem
+from .attention.kernels import CpuAmx, CpuAvx512Bf16, CpuBlocked, CpuDecode
 from .gemm import vnni
 from .gemm.blocked import GemmBlocked
 from .gemm.stream import GemmStream
@@ -14,4 +16,10 @@ GEMM: tuple[Kernel[GemmProblem], ...] = (
     vnni.Avx512Bf16(),
     GemmStream(),
     GemmBlocked(),
+)
+ATTENTION: tuple[Kernel[AttentionProblem], ...] = (
+    CpuDecode(),
+    CpuAmx(),
+    CpuAvx512Bf16(),
+    CpuBlocked(),
 )

@@ -2,6 +2,7 @@
 
 import math
 
+from .. import cpu
 from .._codegen.attention_problem import AttentionProblem
 from .._codegen.view import View
 from .._core.dtypes import DType
@@ -11,7 +12,6 @@ from .._core.memory_desc import MemoryDesc
 from .._runtime.engine import Engine
 from ..attrs.attr import Attr
 from ..attrs.choices import as_flag, as_real, one_of
-from ..cpu.attention.kernels import CpuBlocked, CpuDecode
 from ..gpu.generic.attention.decode import AttentionDecode
 from ..gpu.generic.attention.ref import AttentionRef
 from ..gpu.generic.attention.tiled import AttentionTiled
@@ -30,8 +30,7 @@ ATTENTION = (
     Mma(),
     AttentionXmx16(),
     AttentionXmx8(),
-    CpuDecode(),
-    CpuBlocked(),
+    *cpu.ATTENTION,
     AttentionDecode(),
     AttentionTiled(),
     AttentionRef(),

@@ -1,10 +1,11 @@
-"""The gemms on dot-product instructions: natively where this CPU can, and by their twins in C."""
+"""The kernels on dot-product instructions: natively where this CPU can, and by their twins in C."""
 
 import functools
 import re
 import shutil
 import subprocess
 
+import attention_harness
 import attrs
 import numpy as np
 import pytest
@@ -236,6 +237,24 @@ def test_random_problems(stream, data):
     each = pick(*streams_for(stream, impl))
     pd = describe(each, shape, f"{src}:{weights}:f32", tags[0], attr, impl, tags[1])
     check_matmul(pd, each, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("impl", BF16)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        attention_harness.CASES["prefill"],
+        attention_harness.problem(
+            45, 333, (6, 2), 80, "bf16", value_size=22, batch=3, page=24, causal=True, window=290,
+            mask=("bqk", "f16"), **attention_harness.ALL_OPTIONS,
+        ),
+    ],
+    ids=["prefill", "everything"],
+)  # fmt: skip
+def test_attention(stream, rng, impl, arguments):
+    for each in streams_for(stream, impl):
+        pd = dnn.AttentionDesc(each.engine, **arguments, impl=impl)
+        attention_harness.check_attention(pd, each, rng, arguments)
 
 
 @pytest.mark.skipif(not shutil.which("clang-15"), reason="needs clang-15")

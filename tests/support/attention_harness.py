@@ -157,8 +157,8 @@ def attention(values, arguments, operand_bits=None):
 
 
 def check_results(pd, results, values, arguments):
-    """Tensor cores take the weights, and a dequantized cache, in query's type."""
-    on_tensor_cores = any(impl.startswith("nvidia") for impl in pd.impls)
+    """Matrix instructions take the weights, and a dequantized cache, in query's type."""
+    on_tensor_cores = any(impl.startswith("nvidia") or impl.endswith("bf16") for impl in pd.impls)
     bits = {"f16": 11, "bf16": 8}[pd.args["query"].dtype] if on_tensor_cores else None
     expected = attention(values, arguments, bits)
     for name, result in results.items():

@@ -7,7 +7,6 @@
 
 #include "cpu/attention/vectors.h"
 
-#define AHEAD TILE_KEYS  // how many keys earlier a head is prefetched
 #define VALUE_STEP (VALUE_VECTORS % 4 == 0 && TILE_ROWS * 4 <= LANES ? 4 : VALUE_VECTORS % 2 == 0 && TILE_ROWS * 2 <= LANES ? 2 : 1)
 
 CPU_KERNEL void attention(PARAMS) {
@@ -28,9 +27,7 @@ CPU_KERNEL void attention(PARAMS) {
         Slot slots[TILE_KEYS];
         floats products[TILE_ROWS][TILE_KEYS];
         ROLLED for (int k = 0; k < TILE_KEYS; k++) {
-            const Slot slot = slots[k] = slot_of(ARGS, tile, first + k), ahead = slot_of(ARGS, tile, first + k + AHEAD);
-            PREFETCH_HEAD(key, HEAD_SIZE, ahead);
-            PREFETCH_HEAD(value, VALUE_SIZE, ahead);
+            const Slot slot = slots[k] = slot_with_prefetch(ARGS, tile, first + k, TILE_KEYS);
             floats dots[TILE_ROWS];
             UNROLLED for (int r = 0; r < TILE_ROWS; r++) dots[r] = 0;
             for (int c = 0; c < KEY_VECTORS; c++) {

@@ -12,7 +12,7 @@ typedef union { floats all; float lanes[LANES]; } Vector;
 // Declares a function that dequantizes LANES columns from j on, with zeros for those from `size` on.
 #define VECTOR_READER(name, t, size)                                                              \
     INLINE floats name(PARAMS, idx b, idx i, idx j) {                                             \
-        if (t##_has_runs && (size % LANES == 0 || j + LANES <= size))                             \
+        if (t##_has_runs && j + LANES <= size)                                                    \
             return adjacent_floats(t##_type, address_of(t, t##_offset(b, i, j))) * t##_scales_load(b, i, j); \
         return BY_EIGHTS(float, read_##t(ARGS, b, i, j), read_##t(ARGS, b, i, j + 8));            \
     }
@@ -23,6 +23,14 @@ VECTOR_READER(value_vector, value, VALUE_SIZE)
 #define PREFETCH_HEAD(t, size, slot)                                                     \
     if (t##_has_runs) UNROLLED for (int line = 0; line < size * t##_bits / 8; line += 64) \
         prefetch_to_level(address_of(t, t##_at((slot).page, tile.kv_head, (slot).index, 0)) + line, 2)
+
+// A key's slot. It also requests the key and the value that are so many further on.
+INLINE Slot slot_with_prefetch(PARAMS, Tile tile, idx key, int distance) {
+    const Slot ahead = slot_of(ARGS, tile, key + distance);
+    PREFETCH_HEAD(key, HEAD_SIZE, ahead);
+    PREFETCH_HEAD(value, VALUE_SIZE, ahead);
+    return slot_of(ARGS, tile, key);
+}
 
 // For x <= 0, as 2^n exp(r) with |r| <= ln(2) / 2. Results near the subnormals become 0.
 INLINE floats vector_exp(floats x) {

@@ -18,6 +18,15 @@ typedef char chars __attribute__((ext_vector_type(4 * LANES)));
 typedef floats Dots;
 #define widened(dots) (dots)
 
+// The bf16 lies in the upper half.
+INLINE ints rounded(floats x, const bool is_exact) {
+    const ints bits = bits_as(ints, x);
+    return is_exact ? bits : x == x ? bits + 0x7fff + (bits >> 16 & 1) : -1;
+}
+#define narrowed_bf16(x, is_exact) convert_to(WIDE(short), rounded(x, is_exact) >> 16)
+#define paired(first, second, is_exact) \
+    (bits_as(ints, bits_as(uints, rounded(first, is_exact)) >> 16) | (rounded(second, is_exact) & ~0xffff))
+
 INLINE Dots plain_dot(Dots sums, ints src, ints weights) {
     sums += bits_as(floats, src & ~0xffff) * bits_as(floats, weights & ~0xffff);
     return sums + bits_as(floats, src << 16) * bits_as(floats, weights << 16);
@@ -82,4 +91,8 @@ INLINE ints vpdpbusd(ints sums, chars unsigned_bytes, chars signed_bytes) {
                 : vpdpbusd(sums, bits_as(chars, src), bits_as(chars, weights)))
 #endif
 #endif
+#endif
+
+#if AMX
+#include "cpu/gemm/amx.h"
 #endif

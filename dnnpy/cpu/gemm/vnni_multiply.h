@@ -32,37 +32,14 @@ INLINE void add_group(volatile operands* sums, Dots dots, const BlockRow* row, c
 #define EACH_GROUP ROLLED for (long g = 0, word = 0; g < GROUPS && word < padded_words(depth); g++)
 #define GROUP_END \
     (K % K_GROUP ? SMALLER(word + K_GROUP / PACKING, padded_words(depth)) : word + K_GROUP / PACKING)
-#define EACH_STEP_OF_GROUP ROLLED for (const long end = GROUP_END; word < end; word += STEP_WORDS)
 
 #if AMX
-#include "cpu/gemm/amx.h"
-
 INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel* panel, int left, int depth) {
-    DECLARE_TILES;
     Dots dots[HEIGHT][WIDTH];
     EACH_GROUP {
-        tile_zero(0);
-        tile_zero(1);
-        tile_zero(2);
-        tile_zero(3);
-        EACH_STEP_OF_GROUP {
-            tile_load(4, src[0].words + word, sizeof(BlockRow));
-            tile_load(6, &PANEL_AT(word, left), WIDTH * sizeof(ints));
-            tile_dot(0, 4, 6);
-            tile_load(7, &PANEL_AT(word, left + 1), WIDTH * sizeof(ints));
-            tile_dot(1, 4, 7);
-#if HEIGHT == 32
-            tile_load(5, src[16].words + word, sizeof(BlockRow));
-            tile_dot(2, 5, 6);
-            tile_dot(3, 5, 7);
-#endif
-        }
-        tile_store(0, &dots[0][0], sizeof(dots[0]));
-        tile_store(1, &dots[0][1], sizeof(dots[0]));
-#if HEIGHT == 32
-        tile_store(2, &dots[16][0], sizeof(dots[0]));
-        tile_store(3, &dots[16][1], sizeof(dots[0]));
-#endif
+        const long end = GROUP_END;
+        multiply_tiles(dots, src->words + word, sizeof(BlockRow), panel->slices[left / WIDTH] + word, end - word);
+        word = end;
         _Pragma("unroll 4") for (int m = 0; m < HEIGHT; m++)
             UNROLLED for (int v = 0; v < WIDTH; v++)
                 add_group(&sums[m].vectors[vector + v], dots[m][v], src + m, panel, g, left + v);
@@ -75,7 +52,7 @@ INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel
     EACH_GROUP {
         Dots dots[HEIGHT][WIDTH];
         EACH_REGISTER dots[m][v] = 0;
-        EACH_STEP_OF_GROUP UNROLLED for (int j = 0; j < STEP_WORDS; j++) {
+        ROLLED for (const long end = GROUP_END; word < end; word += STEP_WORDS) UNROLLED for (int j = 0; j < STEP_WORDS; j++) {
             ints weights[WIDTH];
             UNROLLED for (int v = 0; v < WIDTH; v++) {
 #if IN_PLACE

@@ -45,16 +45,8 @@ typedef WIDE(short) Narrowed;
 #define weights_along_k(b, k, n) adjacent_operands(weights, weights_offset(b, k, n))
 #define weights_shift(b, k, n) (-weights_zeros(ARGS, b, k, n))
 #define column_shift(b, k, n) (-weights_zero_points_load(b, k, n))
-
-// The bf16 lies in the upper half.
-INLINE ints rounded(floats x, const bool is_exact) {
-    const ints bits = bits_as(ints, x);
-    return is_exact ? bits : x == x ? bits + 0x7fff + (bits >> 16 & 1) : -1;
-}
-#define narrowed_bf16(v, is_exact) convert_to(Narrowed, rounded(v, is_exact) >> 16)
 #define narrowed(v) narrowed_bf16(v, weights_within_bf16)
-#define interleaved(v) \
-    (bits_as(ints, bits_as(uints, rounded(v[0], weights_within_bf16)) >> 16) | (rounded(v[1], weights_within_bf16) & ~0xffff))
+#define interleaved(v) paired(v[0], v[1], weights_within_bf16)
 #endif
 #define IS_SHIFTED (PACKING == 4 ? WEIGHTS_BIAS : HAS_weights_zero_points)
 
