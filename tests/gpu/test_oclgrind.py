@@ -31,6 +31,8 @@ def test_no_kernel_strays_or_races(tmp_path):
         for width in (8, 16):
             cpu = simulator(kind="cpu", compute_units=2, vector_width=width)
             run_all(cpu, [*gemms(), *attentions()], "cpu")
+        for impl, describe in emulated():
+            run_all(cpu, [describe], forced=impl)
     """
     checked = set(output_of(under_oclgrind(code, tmp_path / "log")).split())
     assert (tmp_path / "log").read_text() == ""

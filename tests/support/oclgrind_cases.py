@@ -111,6 +111,16 @@ def attentions():
     yield partial(dnn.AttentionDesc, **problem(3, 5, (1, 1), 13, batch=1, value_size=3))
 
 
+def emulated():
+    """For the kernels that only `impl=` asks for here."""
+    for impl in ("amx_int8", "avx512_vnni", "avx2_int8"):
+        yield impl, matmul(2, 43, 35, "s8:u4:f32", "ab:any:ab", attr=attr(**grouped(32, "u4")))
+    yield "avx512_vnni", matmul(3, 67, 17, "u8:s8:s32", "ab:ba:ab")
+    for impl in ("amx_bf16", "avx512_bf16"):
+        yield impl, matmul(3, 21, 19, "bf16:bf16:f32")
+        yield impl, partial(dnn.AttentionDesc, **problem(3, 5, (1, 1), 13, "bf16", batch=1))
+
+
 def simulator(**facts):
     engine = dnn.Engine("oclgrind")
     engine._backend.facts = attrs.evolve(engine._backend.facts, **facts)
@@ -136,13 +146,16 @@ def run(stream, pd):
     return [args[name].numpy().astype(float) for name in pd.outputs if name != "scratchpad"]
 
 
-def run_all(stream, problems, family=""):
+def run_all(stream, problems, family="", forced=None):
     """Prints the name of each kernel, and stops at the first of which Oclgrind complains."""
     log = Path(os.environ["OCLGRIND_LOG"])
     for describe in problems:
         *impls, reference = describe(stream.engine).impls
         expected = None
-        for impl in (reference, *(name for name in impls if name.startswith(family))):
+        for impl in (
+            reference,
+            *([forced] if forced else [n for n in impls if n.startswith(family)]),
+        ):
             pd = describe(stream.engine, impl=impl)
             results = run(stream, pd)
             assert not log.read_text(), f"{pd}\n{log.read_text()[:2000]}"

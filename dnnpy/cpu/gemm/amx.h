@@ -15,9 +15,9 @@
 #define tile_zero(tile) EACH_TMM_ROW(tile) tiles[tile][r].words = 0
 #define tile_load(tile, first, stride) \
     EACH_TMM_ROW(tile) ROLLED for (int c = 0; c < TMM_WORDS(tile); c++) \
-        tiles[tile][r].at[c] = ((const int*)((const char*)(first) + r * (stride)))[c]
+        tiles[tile][r].at[c] = *(const int*)((size_t)(first) + r * (stride) + 4 * c)
 #define tile_store(tile, first, stride) \
-    EACH_TMM_ROW(tile) *(Dots*)((char*)(first) + r * (stride)) = tiles[tile][r].sums
+    EACH_TMM_ROW(tile) *(Dots*)((size_t)(first) + r * (stride)) = tiles[tile][r].sums
 #define tile_dot(c, a, b) \
     EACH_TMM_ROW(c) ROLLED for (int k = 0; k < TMM_WORDS(a); k++) \
         tiles[c][r].sums = plain_dot(tiles[c][r].sums, (ints)tiles[a][r].at[k], tiles[b][k].words)

@@ -58,8 +58,8 @@ INLINE ints plain_dot(ints sums, ints src, ints weights) {
 #if SHORT_SUMS && IS_PLAIN_C
 typedef shorts Dots;
 INLINE Dots vpmaddubsw(ints weights, ints src) {
-    const ints low = clamp(product_of(0) + product_of(1), SHRT_MIN, SHRT_MAX);
-    const ints high = clamp(product_of(2) + product_of(3), SHRT_MIN, SHRT_MAX);
+    const ints low = clamp(product_of(0) + product_of(1), (ints)SHRT_MIN, (ints)SHRT_MAX);
+    const ints high = clamp(product_of(2) + product_of(3), (ints)SHRT_MIN, (ints)SHRT_MAX);
     return bits_as(shorts, (low & 0xffff) | high << 16);
 }
 #define add_dot(sums, src, weights) ((sums) + vpmaddubsw(weights, src))
