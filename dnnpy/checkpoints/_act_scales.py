@@ -1,14 +1,16 @@
 """AWQ's scaled activations: `mlp.act.scales` divides the inputs of the layer after `mlp.act`."""
 
 import re
+from typing import Any
 
 import attrs
 import numpy as np
 
 from .. import Unimplemented
 from ._checks import FLOATS, Array, finite, tensor
+from ._layer_weights import parameters_of
 from ._tensor_file import TensorFile
-from ._weights import QuantizedWeights
+from ._weights import QuantizedWeights, per_output
 
 _ACTIVATION = re.compile("act|gelu|relu|silu")
 _AFTER_ACTIVATION = re.compile(r"down|4h_to_h|^(c_proj|fc_out|fc2|w2|wo)$")
@@ -59,10 +61,11 @@ def divide_inputs(weights: QuantizedWeights, name: str, divisors: Array) -> Quan
         divisors = divisors[weights.input_order]
     group = np.arange(len(divisors)) // weights.group_size
     firsts = divisors[:: weights.group_size]
-    scales = weights.scales.astype(np.float32)
-    if np.array_equal(firsts[group], divisors):
-        return attrs.evolve(weights, scales=scales / firsts)
-    scales = scales.take(group, axis=1)
-    scales /= divisors
-    zeros = None if weights.zero_points is None else weights.zero_points.take(group, axis=1)
-    return attrs.evolve(weights, scales=scales, zero_points=zeros, group_size=1)
+    weights, is_even = per_output(weights), np.array_equal(firsts[group], divisors)
+    changes: dict[str, Any] = {} if is_even else {"group_size": 1}
+    for field, array in parameters_of(weights).items():
+        if not field.startswith("super_"):
+            changes[field] = array = array if is_even else array.take(group, axis=1)
+        if field in ("scales", "mins"):
+            changes[field] = array.astype(np.float32) / (firsts if is_even else divisors)
+    return attrs.evolve(weights, **changes)

@@ -1,13 +1,14 @@
 """A checkpoint on disk."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from .. import Error, InvalidArguments
-from ._checks import Array, mapping, reading
+from ._checks import Array, mapping, reading, require_name
 from ._gguf_file import GgufFiles
 from ._onnx_file import OnnxFile
 from ._safetensors import SafetensorsFiles
@@ -33,7 +34,8 @@ class Checkpoint:
     """A .safetensors, .gguf or .onnx file, or a model's folder of safetensors shards.
 
     `quantization_config` adds to or corrects the settings found beside safetensors files. For
-    GGUF it takes {"interleaved_rope": True}, which keeps the q and k rows in the file's order.
+    GGUF it takes {"interleaved_rope": True}, which keeps the q and k rows in the file's order,
+    and {"transformers_names": True}, which names the tensors as transformers does.
     """
 
     def __init__(
@@ -77,6 +79,11 @@ class Checkpoint:
         """The names that `layer` takes."""
         return self._layers
 
+    @property
+    def expert_layers(self) -> tuple[str, ...]:
+        """The names that `experts` takes."""
+        return tuple(self._file.expert_layers)
+
     def tensor(self, name: str) -> Array:
         """A tensor in its stored type, bfloat16 included. GGUF's block types come as float32."""
         try:
@@ -86,10 +93,23 @@ class Checkpoint:
 
     def layer(self, name: str) -> QuantizedWeights:
         """A quantized layer, with its bias."""
+        with self._naming_layer(name):
+            if name in self._file.expert_layers:
+                raise InvalidArguments(f"it has a matrix for each expert: read experts({name!r})")
+            return self._file.layer(name)
+
+    def experts(self, name: str) -> list[QuantizedWeights]:
+        """Each expert's layer, where one quantized tensor holds them all."""
+        with self._naming_layer(name):
+            require_name("quantized tensor of experts", name, self._file.expert_layers)
+            return self._file.experts(name)
+
+    @contextlib.contextmanager
+    def _naming_layer(self, name: str) -> Iterator[None]:
         try:
             if not isinstance(name, str):
                 raise InvalidArguments(f"name must be a string, not {type(name).__name__}")
-            return self._file.layer(name)
+            yield
         except Error as error:
             raise type(error)(f"{self._path}, layer {name!r}: {error}") from error.__cause__
 

@@ -1,6 +1,5 @@
 """GGUF files, whole or split, as llama.cpp writes them."""
 
-import functools
 import re
 import warnings
 from collections.abc import Mapping
@@ -11,12 +10,15 @@ import numpy as np
 
 from .. import DType, InvalidArguments, Unimplemented
 from ._act_scales import divide_inputs
-from ._checks import Array, count, reading, require_name
+from ._checks import FLOATS, Array, count, reading, require_name, supported, tensor
 from ._gguf import LAYER_TYPES, from_gguf
+from ._gguf_header import GgufHeader, GgufTensor
+from ._gguf_names import ARCHITECTURES, transformers_name
+from ._layer_weights import parameters_of
 from ._tensor_file import TensorFile
-from ._weights import QuantizedWeights
+from ._weights import QuantizedWeights, split_experts
 
-_OPTIONS = {"interleaved_rope": False, "fold_act_scales": True}
+_OPTIONS = {"interleaved_rope": False, "fold_act_scales": True, "transformers_names": False}
 _SPLIT_NAME = re.compile(r"(.*-)\d{5}(-of-\d{5}\.gguf)", re.IGNORECASE)
 _Q_OR_K = re.compile(r"blk\.(\d+)\.attn_([qk])(_norm)?\.(?:weight|bias)")
 _PERMUTED_ARCHITECTURES = """
@@ -34,30 +36,33 @@ class GgufFiles(TensorFile):
                 raise InvalidArguments(f"{key}={value!r} must be True or False")
         self._path, self._options = path, {**_OPTIONS, **overrides}
         readers = _open_splits(path)
-        self._first = readers[0]
+        self._metadata = readers[0].metadata
         self.entries = {entry.name: entry for reader in readers for entry in reader.tensors}
         stored = sum(len(reader.tensors) for reader in readers)
-        total = _field(self._first, "split.tensors.count", stored)
+        total = self._metadata.get("split.tensors.count", stored)
         if not len(self.entries) == stored == total:
             raise InvalidArguments(
                 f"{path}: split.tensors.count is {total}, but its files hold {stored} tensors "
                 f"with {len(self.entries)} names"
             )
-        self.layers = {
+        if self._options["transformers_names"]:
+            architecture = self._metadata.get("general.architecture")
+            supported("with transformers_names, general.architecture", architecture, ARCHITECTURES)
+            if self._options["interleaved_rope"]:
+                raise InvalidArguments("transformers_names and interleaved_rope exclude each other")
+            self.entries = {transformers_name(name): entry for name, entry in self.entries.items()}
+        quantized = {
             name.removesuffix(".weight"): entry
             for name, entry in self.entries.items()
             if name.endswith(".weight") and entry.tensor_type.name in LAYER_TYPES
         }
-
-    @functools.cached_property
-    def _metadata(self) -> dict[str, Any]:
-        with reading(self._path):
-            return {name: field.contents() for name, field in self._first.fields.items()}
+        self.expert_layers = {n: entry for n, entry in quantized.items() if entry.data.ndim == 3}
+        self.layers = {n: entry for n, entry in quantized.items() if n not in self.expert_layers}
 
     def config(self) -> dict[str, Any]:
-        return self._metadata
+        return dict(self._metadata)
 
-    def decode(self, entry: Any) -> Array:
+    def decode(self, entry: GgufTensor) -> Array:
         import gguf
 
         if entry.tensor_type.name == "BF16":
@@ -80,7 +85,7 @@ class GgufFiles(TensorFile):
                 "for quantize()"
             )
         weights = from_gguf(entry.data, entry.tensor_type, bias=self.optional(f"{name}.bias"))
-        self._restore_rows(entry.name, weights.values, weights.scales, weights.zero_points)
+        self._restore_rows(entry.name, weights.values, *parameters_of(weights).values())
         if name.endswith(".ffn_down") and self._options["fold_act_scales"]:
             ffn = name.removesuffix("_down")
             for source in (f"{ffn}.act.scales", f"{ffn}.scales"):  # Converters differ in its name.
@@ -88,19 +93,28 @@ class GgufFiles(TensorFile):
                     weights = divide_inputs(weights, source, self.read(source))
         return weights
 
-    def _restore_rows(self, name: str, *arrays: Array | None) -> None:
+    def experts(self, name: str) -> list[QuantizedWeights]:
+        entry = self.expert_layers[name]
+        self.refuse_other_parts(name, ("weight", "bias", "input_scale"))
+        data = tensor("data", entry.data, (np.uint8,), ("experts", "OC", "blocks"))
+        if (bias := self.optional(f"{name}.bias")) is not None:
+            bias = tensor("bias", bias, FLOATS, data.shape[:2]).ravel()
+        weights = from_gguf(data.reshape(-1, data.shape[2]), entry.tensor_type, bias=bias)
+        return split_experts(weights, len(data))
+
+    def _restore_rows(self, name: str, *arrays: Array) -> None:
         """Puts the rows of q or k back in Hugging Face's order, in place."""
         match = _Q_OR_K.fullmatch(name)
         if not match or self._options["interleaved_rope"]:
             return
-        architecture = _field(self._first, "general.architecture")
+        architecture = self._metadata.get("general.architecture")
         block, q_or_k, is_norm = match.groups()
         if architecture not in _PERMUTED_ARCHITECTURES or (is_norm and architecture != "chameleon"):
             return
         key = f"{architecture}.attention.head_count"
-        heads = _field(self._first, key)
+        heads = self._metadata.get(key)
         if q_or_k == "k":
-            heads = _field(self._first, f"{key}_kv", heads)
+            heads = self._metadata.get(f"{key}_kv", heads)
         if heads is None:
             warnings.warn(
                 f"{self._path} has no {key}, so the rows of {name} stay permuted for an "
@@ -111,8 +125,7 @@ class GgufFiles(TensorFile):
         with reading(key):
             heads = count(key, heads[int(block)] if isinstance(heads, list) else heads)
         for array in arrays:
-            if array is not None:
-                _deinterleave(name, array.reshape(-1) if is_norm else array, heads)
+            _deinterleave(name, array.reshape(-1) if is_norm else array, heads)
 
 
 def _deinterleave(name: str, array: Array, heads: int) -> None:
@@ -124,10 +137,10 @@ def _deinterleave(name: str, array: Array, heads: int) -> None:
         head[:] = np.concatenate((head[::2], head[1::2]))
 
 
-def _open_splits(path: Path) -> list[Any]:
+def _open_splits(path: Path) -> list[GgufHeader]:
     """Every file of the model that `path` is part of, in order."""
-    given = _open(path)
-    splits = _field(given, "split.count")
+    given = GgufHeader(path)
+    splits = given.metadata.get("split.count")
     if splits in (None, 0, 1):  # A merged file has 0.
         return [given]
     if not (match := _SPLIT_NAME.fullmatch(path.name)):
@@ -140,35 +153,11 @@ def _open_splits(path: Path) -> list[Any]:
         file = path.with_name(f"{match[1]}{number + 1:05}{match[2]}")
         if not file.exists():
             raise InvalidArguments(f"{file} is missing: the model is split into {splits} files")
-        reader = given if file == path else _open(file)
-        found = _field(reader, "split.no"), _field(reader, "split.count")
+        reader = given if file == path else GgufHeader(file)
+        found = reader.metadata.get("split.no"), reader.metadata.get("split.count")
         if found != (number, splits):
             raise InvalidArguments(
                 f"{file} has split.no and split.count of {found}, but needs {(number, splits)}"
             )
         readers.append(reader)
     return readers
-
-
-def _field(reader: Any, key: str, default: Any = None) -> Any:
-    with reading(key):
-        return reader.fields[key].contents() if key in reader.fields else default
-
-
-def _open(path: Path) -> Any:
-    with reading(path), np.errstate(over="raise"):
-        import gguf
-
-        class Reader(gguf.GGUFReader):  # type: ignore[misc]
-            # gguf reads on past the end, and a damaged count keeps it there until memory runs out.
-            def _get(
-                self, offset: int, dtype: Any, count: int = 1, override_order: Any = None
-            ) -> Any:
-                if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
-                    raise EOFError(f"it ends at byte {len(self.data)}, before its contents do")
-                return super()._get(offset, dtype, count, override_order)
-
-        reader = Reader(path)
-    if reader.endianess.name != "LITTLE":
-        raise Unimplemented(f"{path} is big-endian, which is not supported")
-    return reader

@@ -62,6 +62,20 @@ WEIGHTS = _words("""
     observer observer_kwargs scale_dtype zp_dtype
 """)
 
+FP8 = _COMMON | _words("""
+    weight_block_size
+    activation_scheme dequantize expert_dtype fmt ignored_layers kv_cache_scheme modules_to_convert
+    modules_to_not_convert scale_fmt
+""")
+MXFP4 = _COMMON | _words("dequantize modules_to_not_convert")
+BITSANDBYTES = _COMMON | _words("""
+    bnb_4bit_quant_type load_in_4bit
+    bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_use_double_quant
+    llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_skip_modules
+    llm_int8_threshold
+""")
+"""In each, the keys after the first line are harmless, or say what the tensors show."""
+
 _BOOKKEEPING = re.compile(
     r"^_|(^|_)(author|calib\w*|comments?|commit|created|damp|datasets?|date|description|license"
     r"|meta|metadata|notes?|producer|quantized_by|quantizer|remarks?|samples|seed|timestamp"

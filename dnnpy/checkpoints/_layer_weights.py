@@ -17,7 +17,8 @@ from .. import (
 )
 from ._checks import Array, require_name
 
-_PARAMETERS = {"weights_scales": "scales", "weights_zero_points": "zero_points", "bias": "bias"}
+PARAMETERS = ("scales", "zero_points", "super_scales", "mins", "super_mins")
+"""As Attr and QuantizedWeights both name them."""
 _ATTR_SETTINGS = tuple(inspect.signature(Attr).parameters)
 
 
@@ -79,8 +80,8 @@ class LayerWeights(abc.ABC):
         return packed
 
     def _arguments(self) -> dict[str, Array | None]:
-        parameters = {name: getattr(self, field, None) for name, field in _PARAMETERS.items()}
-        return {"weights": self.values, **parameters}
+        parameters = {f"weights_{field}": getattr(self, field, None) for field in PARAMETERS}
+        return {"weights": self.values, **parameters, "bias": self.bias}
 
     def _check_described_by(self, descriptor: Descriptor) -> None:
         """A descriptor made for other weights would run, and give wrong results."""
@@ -102,9 +103,18 @@ class LayerWeights(abc.ABC):
                     f"{name} is {wanted} in the descriptor, but {held} in these weights: {advice}"
                 )
         ours, theirs = self.attr(), descriptor.attr
-        for own, other in ((ours.scales, theirs.scales), (ours.zero_points, theirs.zero_points)):
+        if ours.codebooks != theirs.codebooks:
+            raise InvalidArguments(f"the descriptor and these weights differ in codebook: {advice}")
+        for field in PARAMETERS:
+            own, other = getattr(ours, field), getattr(theirs, field)
             if own and own["weights"].groups not in ((), other["weights"].groups):
                 raise InvalidArguments(
                     f"the descriptor has groups={other['weights'].groups}, but these weights have "
                     f"{own['weights'].groups}: {advice}"
                 )
+
+
+def parameters_of(weights: LayerWeights) -> dict[str, Array]:
+    """Those of PARAMETERS that it has."""
+    arrays = {field: getattr(weights, field, None) for field in PARAMETERS}
+    return {field: array for field, array in arrays.items() if array is not None}

@@ -1,4 +1,4 @@
-"""Round-to-nearest quantization of float weights."""
+"""Round-to-nearest quantization of float weights, with a search for each 4-bit scale."""
 
 from typing import Any
 
@@ -9,11 +9,14 @@ from .. import DType, InvalidArguments, MemoryDesc
 from ._checks import FLOATS, Array, ceil_div, finite, group_length, row_slices, tensor
 from ._weights import QuantizedWeights
 
+_FINER_STEPS = (0.99, 0.98, 0.97, 0.96, 0.95)
+"""The scales to try, as parts of the one that spans a group. dnnpy.torch has the same."""
+
 
 def quantize(
     weights: Array,
     dtype: Any = "u4",
-    group_size: int | None = 128,
+    group_size: int | None = 32,
     *,
     bias: Array | None = None,
     scale_dtype: Any = "f16",
@@ -42,8 +45,16 @@ def quantize(
             needed = np.maximum(low / limits.min, high / limits.max)
         else:
             needed = high / limits.max - low / limits.max
-        scales[rows] = _rounded_up(needed, scale_dtype)
-        scale = scales[rows].astype(np.float64)
+        scale = _rounded_up(needed, scale_dtype)
+        if dtype.bits == 4:
+            least = _squared_error(block, scale)
+            for part in _FINER_STEPS:
+                finer = _rounded_up(needed * part, scale_dtype)
+                first, last = np.rint(low / finer), np.rint(high / finer)
+                fits = (first >= -8) & (last <= 7) if signed else last - first <= 15
+                error = np.where(fits, _squared_error(block, finer), np.inf)
+                scale, least = np.where(error < least, finer, scale), np.minimum(error, least)
+        scales[rows] = scale
         zero = np.zeros_like(low) if signed else np.rint(-low / scale)
         block /= scale[..., None]
         block = np.rint(block, out=block) + zero[..., None]
@@ -52,6 +63,13 @@ def quantize(
     return QuantizedWeights(
         values, scales, None if signed else zero_points, group_size=length, bias=bias
     )
+
+
+def _squared_error(block: Array, scales: Array) -> Array:
+    """No weight is clipped, so it does not depend on the zero point."""
+    steps = block / scales[..., None]
+    steps -= np.rint(steps)
+    return np.asarray(np.einsum("ijk,ijk->ij", steps, steps) * scales**2)
 
 
 def _one_of(name: str, value: Any, allowed: tuple[str, ...]) -> DType:
@@ -70,4 +88,4 @@ def _rounded_up(needed: Array, dtype: DType) -> Array:
     scales = np.where(needed > 0, needed, 1).astype(dtype.numpy)
     bits = scales.view(f"u{scales.itemsize}")
     bits += scales.astype(np.float64) < needed
-    return scales
+    return scales.astype(np.float64)

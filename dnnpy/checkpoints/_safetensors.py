@@ -11,14 +11,17 @@ import numpy as np
 
 from .. import InvalidArguments
 from ._act_scales import ActScales
-from ._checks import Array, mapping, reading, require_name
+from ._byte_formats import from_mxfp4_experts
+from ._checks import Array, mapping, reading, require_name, supported
 from ._codes import unpack
+from ._keys import MXFP4, refuse_unknown
 from ._schemes import Scheme, scheme_of
-from ._settings import Settings, check_overrides, find_settings, read_json
+from ._settings import Settings, check_overrides, find_settings, read_json, required
 from ._tensor_file import TensorFile
-from ._weights import QuantizedWeights
+from ._weights import QuantizedWeights, split_experts
 
-_PACKED_NAMES = ("qweight", "weight_packed")
+_PACKED_NAME = re.compile(r"(?:(.*)\.)?(?:qweight|weight_packed|weight\.(?:absmax|quant_map))")
+_BYTE_TYPES = ("F8_E4M3", "F8_E5M2", "I8", "U8")
 _SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", re.IGNORECASE)
 _SMALL_FLOATS = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -51,8 +54,15 @@ class SafetensorsFiles(TensorFile):
             for name, file in index.items()
             if name not in self.entries
         }
-        split = (name.rpartition(".") for name in self.entries)
-        self.layers = dict.fromkeys(layer for layer, _, last in split if last in _PACKED_NAMES)
+        self.layers, expert_layers = {}, {}
+        for name, (shard, _) in self.entries.items():
+            if match := _PACKED_NAME.fullmatch(name):
+                self.layers[match[1] or ""] = None
+            elif name.endswith(".weight") and shard.holds_bytes(name, rank=2):
+                self.layers[name.removesuffix(".weight")] = None
+            elif name.endswith("_blocks") and shard.holds_bytes(name, rank=4):
+                expert_layers[name.removesuffix("_blocks")] = name
+        self.expert_layers = expert_layers
         check_overrides(self._folder, overrides)
 
     def config(self) -> dict[str, Any]:
@@ -65,7 +75,7 @@ class SafetensorsFiles(TensorFile):
 
     def layer(self, name: str) -> QuantizedWeights:
         parts = set(self.parts.get(name, ()))
-        if parts - {"bias"} == {"weight"}:
+        if parts - {"bias"} == {"weight"} and name not in self.layers:
             raise InvalidArguments(
                 f"it is not quantized: read tensor('{name}.weight'), and give it to quantize()"
             )
@@ -73,15 +83,27 @@ class SafetensorsFiles(TensorFile):
             require_name("quantized layer", name, self.layers)
         parent = name.rpartition(".")[0]
         for module in (name, f"{parent}.act", f"{parent}.gelu_impl"):
-            if module in self._unread:
-                raise InvalidArguments(
-                    f"the index lists {self._unread[module]}, which was not read: open the folder "
-                    "with all its shards"
-                )
+            self._require_read(module)
         weights = self._scheme.read(name)
         if self._overrides.get("fold_act_scales", True):
             return self._act_scales.fold(name, weights)
         return weights
+
+    def experts(self, name: str) -> list[QuantizedWeights]:
+        settings = find_settings(self._folder, self._overrides)
+        supported("for experts, quant_method", required(settings, "quant_method"), ("mxfp4",))
+        refuse_unknown(settings, MXFP4)
+        self._require_read(name.rpartition(".")[0])
+        blocks, scales = self.read(f"{name}_blocks"), self.read(f"{name}_scales")
+        weights = from_mxfp4_experts(name, blocks, scales, self.optional(f"{name}_bias"))
+        return split_experts(weights, len(blocks))
+
+    def _require_read(self, module: str) -> None:
+        if module in self._unread:
+            raise InvalidArguments(
+                f"the index lists {self._unread[module]}, which was not read: open the folder "
+                "with all its shards"
+            )
 
     @functools.cached_property
     def _scheme(self) -> Scheme:
@@ -100,6 +122,10 @@ class _Shard:
             self.path = path.absolute()
             self._handle: Any = safe_open(path, "numpy")
             self.names: list[str] = self._handle.keys()
+
+    def holds_bytes(self, name: str, rank: int) -> bool:
+        stored = self._handle.get_slice(name)
+        return stored.get_dtype() in _BYTE_TYPES and len(stored.get_shape()) == rank
 
     def read(self, name: str) -> Array:
         kind = self._handle.get_slice(name).get_dtype()

@@ -5,14 +5,25 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from .. import InvalidArguments, Unimplemented
-from ._checks import count, mapping, reading, supported
+from ._byte_formats import from_bitsandbytes, from_packed_fp4, from_scaled_bytes
+from ._checks import Array, count, mapping, reading, supported
 from ._int32_formats import from_awq, from_compressed_tensors, from_gptq
-from ._keys import COMPRESSED_TENSORS, CONFIG_GROUP, GPTQ_FAMILY, WEIGHTS, refuse_unknown
+from ._keys import (
+    BITSANDBYTES,
+    COMPRESSED_TENSORS,
+    CONFIG_GROUP,
+    FP8,
+    GPTQ_FAMILY,
+    WEIGHTS,
+    refuse_unknown,
+)
 from ._settings import Settings, required, respelled
 from ._tensor_file import TensorFile
 from ._weights import QuantizedWeights
 
-_METHODS = ("gptq", "awq", "auto-round", "auto_round", "intel/auto-round", "compressed-tensors")
+_GPTQ_METHODS = ("gptq", "awq", "auto-round", "auto_round", "intel/auto-round")
+_FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_BYTE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
 _AUTO_ROUND_PACKINGS = {
     "auto": "gptq",
     "auto_round:auto_gptq": "gptq",
@@ -25,6 +36,7 @@ _AUTO_ROUND_PACKINGS = {
 }
 _HARMLESS_PARTS = """
     input_scale input_zero_point input_global_scale output_scale output_zero_point k_scale v_scale
+    activation_scale
     wf wf_unsqueeze_zero wf_unsqueeze_neg_one
 """.split()
 """For quantized activations, which stay in floating point here, and a kernel's shift tables."""
@@ -35,9 +47,14 @@ class Scheme(Protocol):
 
 
 def scheme_of(files: TensorFile, settings: Settings) -> Scheme:
-    method = supported("quant_method", required(settings, "quant_method"), _METHODS)
-    if method == "compressed-tensors":
-        return _CompressedTensors(files, settings)
+    others: dict[str, Callable[[TensorFile, Settings], Scheme]] = {
+        "compressed-tensors": _CompressedTensors,
+        "fp8": _Fp8,
+        "bitsandbytes": _Bitsandbytes,
+    }
+    given = required(settings, "quant_method")
+    if (method := supported("quant_method", given, (*_GPTQ_METHODS, *others))) in others:
+        return others[method](files, settings)
     return _GptqFamily(files, settings, method)
 
 
@@ -134,12 +151,38 @@ class _CompressedTensors:
     def read(self, name: str) -> QuantizedWeights:
         group = self._group(name)
         format = group.get("format") or required(self._settings, "format")
-        supported("format", format, ("pack-quantized",))
+        format = supported("format", format, ("pack-quantized", *_FP4_FORMATS, *_BYTE_FORMATS))
         scheme = mapping("weights", required(group, "weights"))
+        refuse_unknown(group, CONFIG_GROUP, " in config_groups")
+        known = WEIGHTS | {"block_structure"} if scheme.get("strategy") == "block" else WEIGHTS
+        refuse_unknown(scheme, known, " in the weights of config_groups")
+        if format in _FP4_FORMATS:
+            return self._fp4(name, scheme, is_nvfp4=format.startswith("nvfp4"))
+        return (self._bytes if format in _BYTE_FORMATS else self._words)(name, scheme)
+
+    def _fp4(self, name: str, scheme: Settings, is_nvfp4: bool) -> QuantizedWeights:
+        parts = ("weight_packed", "weight_scale", *["weight_global_scale"] * is_nvfp4)
+        size = required(scheme, "group_size")
+        return _load(
+            from_packed_fp4, self._files, name, dict.fromkeys(parts, True), group_size=size
+        )
+
+    def _bytes(self, name: str, scheme: Settings) -> QuantizedWeights:
+        strategies = ("tensor", "channel", "group", "block")
+        block: tuple[int, int | None] | None = None
+        match supported("strategy", required(scheme, "strategy"), strategies):
+            case "channel":
+                block = 1, None
+            case "group":
+                block = 1, count("group_size", required(scheme, "group_size"))
+            case "block":
+                block = _block("block_structure", required(scheme, "block_structure"))
+        is_required = {"weight_zero_point": not scheme.get("symmetric", True)}
+        return _load_scaled_bytes(self._files, name, "weight_scale", block, is_required)
+
+    def _words(self, name: str, scheme: Settings) -> QuantizedWeights:
         supported("type", scheme.get("type", "int"), ("int",))
         supported("strategy", scheme.get("strategy") or "group", ("group", "channel", "tensor"))
-        refuse_unknown(group, CONFIG_GROUP, " in config_groups")
-        refuse_unknown(scheme, WEIGHTS, " in the weights of config_groups")
         is_required = {
             "weight_packed": True,
             "weight_scale": True,
@@ -159,6 +202,55 @@ class _CompressedTensors:
         raise InvalidArguments(
             f"none of the targets in config_groups matches it: {list(self._groups)}"
         )
+
+
+class _Fp8:
+    """With a scale for each block, as in DeepSeek-V3 and Qwen3, or for the whole tensor."""
+
+    def __init__(self, files: TensorFile, settings: Settings) -> None:
+        refuse_unknown(settings, FP8)
+        block = settings.get("weight_block_size")
+        self._files = files
+        self._block = None if block is None else _block("weight_block_size", block)
+
+    def read(self, name: str) -> QuantizedWeights:
+        # Despite their names, both multiply.
+        is_plain = f"{name}.weight_scale" in self._files.entries
+        scale = "weight_scale" if is_plain else "weight_scale_inv"
+        return _load_scaled_bytes(self._files, name, scale, self._block, {})
+
+
+class _Bitsandbytes:
+    def __init__(self, files: TensorFile, settings: Settings) -> None:
+        refuse_unknown(settings, BITSANDBYTES)
+        kind = supported(
+            "bnb_4bit_quant_type", settings.get("bnb_4bit_quant_type", "fp4"), ("nf4", "fp4")
+        )
+        self._files, self._state = files, f"weight.quant_state.bitsandbytes__{kind}"
+
+    def read(self, name: str) -> QuantizedWeights:
+        def importer(**tensors: Array | None) -> QuantizedWeights:
+            present = {part: array for part, array in tensors.items() if array is not None}
+            return from_bitsandbytes(present, self._state)
+
+        parts = dict.fromkeys(("weight", "weight.absmax", "weight.quant_map", self._state), True)
+        parts |= {"weight.nested_absmax": False, "weight.nested_quant_map": False}
+        return _load(importer, self._files, name, parts)
+
+
+def _block(name: str, value: Any) -> tuple[int, int]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise InvalidArguments(f"{name}={value!r} must be two sizes, for outputs and inputs")
+    return count(name, value[0]), count(name, value[1])
+
+
+def _load_scaled_bytes(
+    files: TensorFile, name: str, scale: str, block: Any, others: dict[str, bool]
+) -> QuantizedWeights:
+    def importer(**tensors: Any) -> QuantizedWeights:
+        return from_scaled_bytes(scale=tensors.pop(scale), **tensors, scale_name=scale, block=block)
+
+    return _load(importer, files, name, {"weight": True, scale: True, **others})
 
 
 def _load(

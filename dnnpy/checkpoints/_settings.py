@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import InvalidArguments
 from ._checks import mapping, reading, require_name
-from ._keys import COMPRESSED_TENSORS, GPTQ_FAMILY
+from ._keys import BITSANDBYTES, COMPRESSED_TENSORS, FP8, GPTQ_FAMILY, MXFP4
 
 Settings = Mapping[str, Any]
 
@@ -18,6 +18,7 @@ _SIDE_FILES = {
     "quant_config.json": "awq",
 }
 """Where the quantizers keep their settings, besides config.json or instead of it."""
+_WITHOUT_SIDE_FILES = ("compressed-tensors", "fp8", "mxfp4", "bitsandbytes")
 _SPELLINGS = {
     "method": "quant_method",
     "w_bit": "bits",
@@ -27,7 +28,7 @@ _SPELLINGS = {
     "checkpoint_format": "format",
 }
 _FORMATS_CALLED_VERSION = ("gemm", "gemv", "gptq", "marlin", "exllama", "ipex", "llm-awq")
-_KNOWN = GPTQ_FAMILY.union(COMPRESSED_TENSORS, _SPELLINGS)
+_KNOWN = GPTQ_FAMILY.union(COMPRESSED_TENSORS, FP8, MXFP4, BITSANDBYTES, _SPELLINGS)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,8 +52,8 @@ def find_settings(folder: Path, overrides: Settings) -> Settings:
     found: dict[str, Any] = {}
     for stored, method in _stored(folder):
         settings = respelled({k: v for k, v in stored.items() if _usual(k, v) not in corrections})
-        if settings.get("quant_method") == "compressed-tensors":
-            found.clear()  # It has no side file, so any is another model's.
+        if settings.get("quant_method") in _WITHOUT_SIDE_FILES:
+            found.clear()  # Any side file is another model's.
         if method:
             found["quant_method"] = method
         old, new = found.get("format"), settings.get("format")

@@ -9,7 +9,8 @@ import numpy as np
 from .. import InvalidArguments
 from ._checks import Array
 from ._float_weights import FloatWeights
-from ._weights import QuantizedWeights
+from ._layer_weights import parameters_of
+from ._weights import QuantizedWeights, per_output
 
 Weights = TypeVar("Weights", FloatWeights, QuantizedWeights)
 
@@ -22,7 +23,7 @@ def stack(layers: Sequence[Weights], *, interleave: bool = False) -> Weights:
     """
     if not isinstance(layers, Sequence) or not layers:
         raise InvalidArguments(f"layers={layers!r} must be a list of at least one layer")
-    first = layers[0]
+    first: Weights = layers[0]
     for index, layer in enumerate(layers):
         if not isinstance(layer, FloatWeights | QuantizedWeights):
             raise InvalidArguments(
@@ -39,7 +40,11 @@ def stack(layers: Sequence[Weights], *, interleave: bool = False) -> Weights:
             raise InvalidArguments(f"{first} and {layer} differ in size, so cannot be interleaved")
     if len(layers) == 1:
         return first
-    fields = [f for f in ("values", "scales", "zero_points") if getattr(first, f, None) is not None]
+    rows = getattr(first, "group_rows", 1)
+    if rows > 1 and (interleave or any(len(layer.values) % rows for layer in layers[:-1])):
+        unblocked: list[Any] = [per_output(x) for x in layers if isinstance(x, QuantizedWeights)]
+        layers, first = unblocked, unblocked[0]
+    fields = ("values", *parameters_of(first))
     parts = {field: [getattr(layer, field) for layer in layers] for field in fields}
     if biases := [layer.bias for layer in layers if layer.bias is not None]:
         parts["bias"] = [_bias_or_zeros(layer, biases[0].dtype) for layer in layers]
@@ -54,6 +59,10 @@ def _storage(layer: FloatWeights | QuantizedWeights) -> dict[str, Any]:
         "the number of inputs": layer.desc.dims[1],
         "their scales' type or groups": attr.scales.get("weights"),
         "their zero points": attr.zero_points.get("weights"),
+        "their super-scales": attr.super_scales.get("weights"),
+        "their mins": [attr.mins.get("weights"), attr.super_mins.get("weights")],
+        "codebook": attr.codebooks.get("weights"),
+        "accumulation": attr.accumulation,
         "input_order": layer.input_order,
     }
 

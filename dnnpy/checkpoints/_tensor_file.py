@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .. import Unimplemented
@@ -15,6 +15,8 @@ class TensorFile(abc.ABC):
     """For each tensor's name, the file library's handle."""
     layers: dict[str, Any]
     """For each quantized layer's name, what the reader needs to find it."""
+    expert_layers: Mapping[str, Any] = {}
+    """Likewise for those that hold a matrix for each expert."""
 
     @abc.abstractmethod
     def config(self) -> dict[str, Any]: ...
@@ -24,6 +26,10 @@ class TensorFile(abc.ABC):
 
     @abc.abstractmethod
     def decode(self, entry: Any) -> Array: ...
+
+    def experts(self, name: str) -> list[QuantizedWeights]:
+        """`name` is one of `expert_layers`."""
+        raise NotImplementedError
 
     def entry(self, name: str) -> Any:
         require_name("tensor", name, self.entries)

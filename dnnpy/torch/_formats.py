@@ -5,7 +5,7 @@ import math
 import torch
 
 from .. import DType, Unimplemented
-from ._weights import SCALES, VALUES, ZERO_POINTS, Weights
+from ._weights import SCALES, VALUES, ZERO_POINTS, Weights, is_block_format
 
 _SIGNED, _UNSIGNED = (DType.s4, DType.s8), (DType.u4, DType.u8)
 
@@ -46,6 +46,8 @@ def gptq_tensors(weights: Weights) -> dict[str, torch.Tensor]:
 
 
 def _unsigned_codes(weights: Weights) -> tuple[torch.Tensor, torch.Tensor, int]:
+    if is_block_format(weights):
+        raise Unimplemented("weights with super-scales, mins or a codebook fit no int32 format")
     codes, types = weights.tensors[VALUES], weights.types
     bits, kind = types[VALUES].bits, (types[VALUES], types.get(ZERO_POINTS))
     if kind[0] in _SIGNED and kind[1] is None:

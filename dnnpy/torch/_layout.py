@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import RUNTIME, Attr, DType, Engine, FullyConnectedDesc, MemoryDesc, Quant, Unimplemented
-from ._weights import SCALES, VALUES, ZERO_POINTS
+from ._weights import MINS, PARAMETERS, SUPER_MINS, SUPER_SCALES, VALUES, Weights
 
-_VERSION = 1
+_VERSION, _VERSION_WITH_SETTINGS = 1, 1.1
+"""Only a layout that needs the later one has it, so that earlier releases read all others."""
 _ALIGNMENT = 256
 
 
@@ -17,13 +18,16 @@ class Layout:
 
     def __init__(self, text: str) -> None:
         fields = json.loads(text)
-        if fields["version"] != _VERSION:
+        if fields["version"] not in (_VERSION, _VERSION_WITH_SETTINGS):
             raise Unimplemented(
                 f"these weights are stored in version {fields['version']} of the layout, but this "
-                f"release reads version {_VERSION}: upgrade dnnpy"
+                f"release reads up to {_VERSION_WITH_SETTINGS}: upgrade dnnpy"
             )
         self.text = text
         self.group_size: int = fields["group_size"]
+        self.super_group_size: int = fields.get("super_group_size", 0)
+        self.codebook: tuple[float, ...] = tuple(fields.get("codebook", ()))
+        self.fpmath: str | None = fields.get("fpmath")
         self.descs: dict[str, MemoryDesc] = {}
         self.offsets: dict[str, int] = {}
         self.nbytes = 0
@@ -39,15 +43,17 @@ class Layout:
     def plain(self) -> "Layout":
         """Row-major, and so the same whatever device made it."""
         descs = {name: MemoryDesc(desc.dims, desc.dtype) for name, desc in self.descs.items()}
-        return layout_from(descs, self.group_size)
+        return layout_from(descs, self)
 
     def attr(self, argument: str, tag: str | None = None) -> Attr:
-        """The scales and zero points, as those of `argument`."""
-        scales, zero_points = (
-            {argument: self._quant(self.descs[name], tag)} if name in self.descs else {}
-            for name in (SCALES, ZERO_POINTS)
-        )
-        return Attr(scales=scales, zero_points=zero_points)
+        """The weights' parameters, as those of `argument`."""
+        quants: dict[str, Any] = {
+            field: {argument: self._quant(name, tag)}
+            for name, field in PARAMETERS.items()
+            if name in self.descs
+        }
+        codebooks = {argument: self.codebook} if self.codebook else None
+        return Attr(**quants, codebooks=codebooks, fpmath=self.fpmath)
 
     def describe(
         self, engine: Engine, dtype: DType, bias: MemoryDesc | None = None, tag: str | None = None
@@ -59,27 +65,37 @@ class Layout:
             weights = MemoryDesc(weights.dims, weights.dtype, tag)
         return FullyConnectedDesc(engine, src, weights, dst, bias, self.attr(VALUES, tag))
 
-    def _quant(self, desc: MemoryDesc, tag: str | None) -> Quant:
+    def _quant(self, name: str, tag: str | None) -> Quant:
+        desc = self.descs[name]
         if desc.dims[1] == 1:
             return Quant(axes=(0,), dtype=desc.dtype, tag=tag or desc.tag)
-        groups = (1, self.group_size)
+        groups = (
+            1,
+            self.super_group_size if name in (SUPER_SCALES, SUPER_MINS) else self.group_size,
+        )
         return Quant(axes=(0, 1), groups=groups, dtype=desc.dtype, tag=tag or desc.tag)
 
 
 parse = functools.cache(Layout)
 
 
-def layout_from(descs: Mapping[str, MemoryDesc], group_size: int) -> Layout:
+def layout_from(
+    descs: Mapping[str, MemoryDesc], like: Layout | Weights, fpmath: str | None = None
+) -> Layout:
+    """With the groups and the codebook of `like`."""
     tensors = {name: (desc.dims, str(desc.dtype), _order(desc)) for name, desc in descs.items()}
-    fields = {"version": _VERSION, "group_size": group_size, "tensors": tensors}
+    given = {"super_group_size": like.super_group_size, "codebook": like.codebook, "fpmath": fpmath}
+    settings = {name: value for name, value in given.items() if value}
+    version = _VERSION_WITH_SETTINGS if settings or MINS in descs else _VERSION
+    fields = {"version": version, "group_size": like.group_size, "tensors": tensors, **settings}
     return parse(json.dumps(fields, separators=(",", ":")))
 
 
 @functools.cache
-def preferred(layout: Layout, engine: Engine, dtype: DType) -> Layout:
+def preferred(layout: Layout, engine: Engine, dtype: DType, fpmath: str | None = None) -> Layout:
     """The layout that the engine's kernels read fastest beside activations of `dtype`."""
-    args = layout.describe(engine, dtype, tag="any").args
-    return layout_from({name: args[name] for name in layout.descs}, layout.group_size)
+    args = layout_from(layout.descs, layout, fpmath).describe(engine, dtype, tag="any").args
+    return layout_from({name: args[name] for name in layout.descs}, layout, fpmath)
 
 
 def _order(desc: MemoryDesc) -> Any:

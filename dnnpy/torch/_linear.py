@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .. import Descriptor, DType, Error, InvalidArguments, MemoryDesc, Stream, Unimplemented
+from .. import Attr, Descriptor, DType, Error, InvalidArguments, MemoryDesc, Stream, Unimplemented
 from ..checkpoints import QuantizedWeights
 from . import _ops
 from ._layout import Layout, parse, preferred
@@ -28,10 +28,12 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
     """`x @ weight.T + bias`, with the weights packed and frozen on the device where they are.
 
     `dtype` is that of `x` and the result: by default a float weight's own, else float32.
+    `fpmath` is that of an Attr.
     """
 
     _packed: torch.Tensor
     _input_order: torch.Tensor | None
+    _fpmath: str | None = None
 
     def __init__(
         self,
@@ -40,10 +42,12 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         *,
         dtype: torch.dtype | None = None,
         stream: Stream | None = None,
+        fpmath: str | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)  # nn.Linear is a base so that peft knows the layer.
         if not isinstance(stream, Stream | None):
             raise InvalidArguments(f"stream must be a dnnpy.Stream, not {type(stream).__name__}")
+        self._fpmath = checked_fpmath(fpmath)
         self.dtype = getattr(weight, "dtype", torch.float32) if dtype is None else dtype
         if isinstance(weight, QuantizedWeights):
             if bias is not None and weight.bias is not None:
@@ -129,7 +133,7 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             bias = bias[start:stop] if dim == 0 else None if rank else bias
         weights = (take_outputs, take_inputs)[dim](weights_of(self), start, stop)
         stream = self._stream if self._packed.is_cpu else None
-        part = Linear(weights, bias, dtype=self.dtype, stream=stream)
+        part = Linear(weights, bias, dtype=self.dtype, stream=stream, fpmath=self._fpmath)
         part._is_transposed, part.training = self._is_transposed, self.training
         return part
 
@@ -169,7 +173,8 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         return _ops.lazy_primitive(place, layout, FLOATS[dtype], bias).descriptor
 
     def _pack(self, weights: Weights) -> tuple[torch.Tensor, Layout]:
-        return pack(self._place(weights.tensors[VALUES]), weights, float_type("dtype", self.dtype))
+        place = self._place(weights.tensors[VALUES])
+        return pack(place, weights, float_type("dtype", self.dtype), self._fpmath)
 
     def _store(self, packed: torch.Tensor, layout: Layout, order: torch.Tensor | None) -> None:
         # Not as non-persistent buffers, which transformers empties after loading a model.
@@ -181,7 +186,7 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         """In the layout that suits their device."""
         if not packed.is_meta:
             place = self._place(packed)
-            best = preferred(layout, place.engine, FLOATS[self.dtype])
+            best = preferred(layout, place.engine, FLOATS[self.dtype], self._fpmath)
             packed, layout = repack(place, packed, layout, best), best
         return packed, layout, None if order is None else order.to(packed.device)
 
@@ -329,6 +334,10 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         memo |= {id(self._stream): self._stream, id(self._chosen): self._chosen}
         twin.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
         return twin
+
+
+def checked_fpmath(fpmath: str | None) -> str | None:
+    return None if fpmath is None else Attr(fpmath=fpmath).fpmath
 
 
 def _floats_of(

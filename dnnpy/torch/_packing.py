@@ -7,15 +7,17 @@ import torch
 from .. import DType, MemoryDesc, ReorderDesc
 from ._layout import Layout, layout_from, preferred
 from ._places import Call, Place
-from ._weights import FLOATS, TORCH_TYPES, VALUES, Weights, carrier
+from ._weights import FLOATS, TORCH_TYPES, VALUES, Weights, carrier, is_block_format
 
 ALIGNMENT = 16
 """Of the addresses that a primitive takes."""
 
 
-def pack(place: Place, weights: Weights, dtype: DType) -> tuple[torch.Tensor, Layout]:
+def pack(
+    place: Place, weights: Weights, dtype: DType, fpmath: str | None
+) -> tuple[torch.Tensor, Layout]:
     descs = {name: MemoryDesc(t.shape, weights.types[name]) for name, t in weights.tensors.items()}
-    layout = preferred(layout_from(descs, weights.group_size), place.engine, dtype)
+    layout = preferred(layout_from(descs, weights), place.engine, dtype, fpmath)
     packed = weights.tensors[VALUES].new_zeros(layout.nbytes, dtype=torch.uint8)
     for name, desc in layout.descs.items():
         plain = aligned(weights.tensors[name])
@@ -28,7 +30,9 @@ def unpack(place: Place, packed: torch.Tensor, layout: Layout) -> Weights:
     for name, desc in layout.descs.items():
         tensors[name] = packed.new_empty(desc.dims, dtype=TORCH_TYPES[carrier(desc.dtype)])
         _reorder(place, packed[layout.offsets[name] :], desc, tensors[name], _carried(desc))
-    return Weights(tensors, layout.types, layout.group_size)
+    return Weights(
+        tensors, layout.types, layout.group_size, None, layout.super_group_size, layout.codebook
+    )
 
 
 def repack(place: Place, packed: torch.Tensor, old: Layout, new: Layout) -> torch.Tensor:
@@ -44,6 +48,8 @@ def repack(place: Place, packed: torch.Tensor, old: Layout, new: Layout) -> torc
 def dequantize(
     place: Place, packed: torch.Tensor, layout: Layout, dtype: torch.dtype
 ) -> torch.Tensor:
+    if is_block_format(layout):  # A reorder takes only scales and zero points.
+        return unpack(place, aligned(packed), layout).dequantize().to(dtype)
     result, packed = (
         packed.new_empty((layout.outputs, layout.columns), dtype=dtype),
         aligned(packed),

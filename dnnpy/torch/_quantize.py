@@ -11,6 +11,7 @@ from ._weights import SCALES, TORCH_TYPES, VALUES, ZERO_POINTS, Weights, carrier
 
 _ELEMENTS_AT_ONCE = {"cpu": 2**19, "cuda": 2**24}
 """Bounds the float64 temporaries: to the cache on the CPU, and to 128 MB on a GPU."""
+_FINER_STEPS = (0.99, 0.98, 0.97, 0.96, 0.95)
 
 
 def checked_type(dtype: Any, group_size: int | None) -> DType:
@@ -52,10 +53,27 @@ def _quantize_rows(rows: torch.Tensor, dtype: DType, length: int) -> tuple[torch
         needed = torch.maximum(low / lowest, high / highest)
     else:
         needed = high / highest - low / highest
-    scales = torch.where(needed == 0, 1, needed).half()
-    # A scale that was rounded down would clip the largest weights of its group.
-    scales = (scales.view(torch.int16) + (scales.double() < needed)).view(torch.float16)
+    scales = _rounded_up(needed)
+    if dtype.bits == 4:
+        least = _squared_error(block, scales)
+        for part in _FINER_STEPS:
+            finer = _rounded_up(needed * part)
+            first, last = (low / finer).round(), (high / finer).round()
+            fits = (first >= -8) & (last <= 7) if limits.min else last - first <= 15
+            error = _squared_error(block, finer).where(fits, torch.inf)
+            scales, least = finer.where(error < least, scales), error.minimum(least)
     zeros = torch.zeros_like(low) if limits.min else (-low / scales).round()
-    block = block.div_(scales.double()[..., None]).round_().add_(zeros[..., None])
+    block = block.div_(scales[..., None]).round_().add_(zeros[..., None])
     codes, stored = block.clamp_(limits.min, limits.max).flatten(1), TORCH_TYPES[carrier(dtype)]
-    return codes[:, :features].to(stored), scales, zeros.to(stored)
+    return codes[:, :features].to(stored), scales.half(), zeros.to(stored)
+
+
+def _rounded_up(needed: torch.Tensor) -> torch.Tensor:
+    """To an f16. A scale that was rounded down would clip the largest weights of its group."""
+    scales = torch.where(needed == 0, 1, needed).half()
+    return (scales.view(torch.int16) + (scales.double() < needed)).view(torch.float16).double()
+
+
+def _squared_error(block: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    steps = block / scales[..., None]
+    return steps.sub_(steps.round()).square_().sum(2) * scales.square()

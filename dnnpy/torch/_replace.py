@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import DType, Error, InvalidArguments, Stream
+from .. import DType, Error, InvalidArguments, Stream, Unimplemented
 from ..checkpoints import Checkpoint
 from ._linear import Linear, mark_transposed
 from ._quantize import quantize
@@ -18,15 +18,17 @@ from ._weights import Weights, from_numpy
 def replace_linears(
     model: torch.nn.Module,
     weights: str | Checkpoint | None = None,
-    group_size: int | None = 128,
+    group_size: int | None = 32,
     *,
     skip: Sequence[str] = (),
     stream: Stream | None = None,
+    fpmath: str | None = None,
 ) -> list[str]:
     """Swaps the nn.Linear layers inside `model` for Linear, all or none, and returns their names.
 
     `weights` is None to keep their floats, a type to quantize them to, or a Checkpoint whose
     quantized layers take their places. `skip` holds shell patterns of names to leave alone.
+    `stream` and `fpmath` are Linear's.
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
         raise InvalidArguments(
@@ -34,18 +36,34 @@ def replace_linears(
         )
     found = find_layers(model)
     if isinstance(weights, Checkpoint):
+        refuse_experts(weights)
         if not weights.layers:
             raise InvalidArguments(f"{weights} has no quantized layers")
-        if strangers := [name for name in weights.layers if name not in found]:
-            raise InvalidArguments(f"{weights} has layer {strangers[0]!r}, but the model does not")
+        tables = {n for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding)}
+        if strangers := [n for n in weights.layers if n not in found and n not in tables]:
+            is_gguf = "GGUF.version" in weights.config
+            raise InvalidArguments(
+                f"{weights} has layer {strangers[0]!r}, but the model does not"
+                + '. Open it as Checkpoint(path, {"transformers_names": True})' * is_gguf
+            )
     chosen, replacements = without(found, skip), {}
     for name, module in chosen.items():
         with naming(name):
             if module not in replacements:
-                replacements[module] = _replacement(name, module, weights, group_size, stream)
+                replacements[module] = _replacement(
+                    name, module, weights, group_size, stream=stream, fpmath=fpmath
+                )
     for name, module in chosen.items():
         model.set_submodule(name, replacements[module])
     return list(chosen)
+
+
+def refuse_experts(checkpoint: Checkpoint) -> None:
+    for name in checkpoint.expert_layers:
+        raise Unimplemented(
+            f"{name}: it holds all experts in one tensor, which no nn.Linear stands for. Make a "
+            "Linear of each of Checkpoint.experts(name)"
+        )
 
 
 def find_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -97,7 +115,7 @@ def stand_in(module: torch.nn.Module, *arguments: Any, **options: Any) -> Linear
 
 
 def _replacement(
-    name: str, module: Any, weights: Any, group_size: int | None, stream: Stream | None
+    name: str, module: Any, weights: Any, group_size: int | None, **options: Any
 ) -> Linear:
     if module._forward_hooks or module._forward_pre_hooks:
         raise InvalidArguments("it has forward hooks, which would be lost: remove them, or skip it")
@@ -108,7 +126,7 @@ def _replacement(
             weight, bias = read_layer(module, weights, name, device)
     elif weights is not None:
         weight = quantize(weight, weights, group_size)
-    return stand_in(module, weight, bias, dtype=module.weight.dtype, stream=stream)
+    return stand_in(module, weight, bias, dtype=module.weight.dtype, **options)
 
 
 def _is_conv1d(module: torch.nn.Module) -> bool:

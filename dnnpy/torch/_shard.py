@@ -7,7 +7,7 @@ import torch
 from .. import Unimplemented
 from ..checkpoints import from_gptq
 from ._formats import gptq_tensors
-from ._weights import FAST_GROUP, SCALES, VALUES, Weights
+from ._weights import FAST_GROUP, SCALES, SUPER_MINS, SUPER_SCALES, VALUES, Weights
 
 
 def take_outputs(weights: Weights, start: int, stop: int) -> Weights:
@@ -20,14 +20,17 @@ def take_inputs(weights: Weights, start: int, stop: int) -> Weights:
         return weights._replace(tensors={VALUES: values[:, start:stop]})
     if order is not None:
         return _take_scattered_inputs(weights, order, start, stop)
-    first, last = start // weights.group_size, (stop - 1) // weights.group_size
-    size = stop - start if first == last else math.gcd(weights.group_size, start)
-    groups = torch.arange(start, stop, size, device=values.device) // weights.group_size
-    tensors = {
-        name: tensor[:, start:stop] if name == VALUES else tensor[:, groups]
-        for name, tensor in weights.tensors.items()
-    }
-    return Weights(tensors, weights.types, size)
+
+    def new_size(old: int) -> int:
+        return stop - start if start // old == (stop - 1) // old else math.gcd(old, start)
+
+    size = new_size(weights.group_size)
+    super_size = weights.super_group_size and new_size(weights.super_group_size)
+    tensors = {VALUES: values[:, start:stop]}
+    for name in list(weights.tensors)[1:]:
+        step = super_size if name in (SUPER_SCALES, SUPER_MINS) else size
+        tensors[name] = weights.parameter(name, torch.arange(start, stop, step).to(values.device))
+    return weights._replace(tensors=tensors, group_size=size, super_group_size=super_size)
 
 
 def _take_scattered_inputs(weights: Weights, order: torch.Tensor, start: int, stop: int) -> Weights:
@@ -35,7 +38,7 @@ def _take_scattered_inputs(weights: Weights, order: torch.Tensor, start: int, st
     columns = ((order >= start) & (order < stop)).nonzero()[:, 0]
     part = {**weights.tensors, VALUES: weights.tensors[VALUES][:, columns]}
     try:
-        tensors = gptq_tensors(Weights(part, weights.types, weights.group_size))
+        tensors = gptq_tensors(weights._replace(tensors=part, input_order=None))
     except Unimplemented as error:
         raise Unimplemented(f"these act-order weights split only by outputs: {error}") from None
     tensors["g_idx"] = columns // weights.group_size

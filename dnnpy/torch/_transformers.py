@@ -20,9 +20,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .. import DType, Error, InvalidArguments, Unimplemented
 from ..checkpoints import Checkpoint
 from ._formats import whole_groups
-from ._linear import Linear, set_saves_weight
+from ._linear import Linear, checked_fpmath, set_saves_weight
 from ._quantize import checked_type, quantize
-from ._replace import by_outputs, find_layers, naming, read_layer, stand_in, without
+from ._replace import by_outputs, find_layers, naming, read_layer, refuse_experts, stand_in, without
 from ._saving import standard_form
 from ._weights import FAST_GROUP, FLOATS
 
@@ -35,18 +35,22 @@ class DnnpyConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """The `quantization_config` of `from_pretrained`. A quantized checkpoint keeps its own types.
 
     `weights` is the layers' type, and `head` that of the output layer: None keeps its floats.
-    `skip` holds shell patterns of other layers that keep theirs.
+    `skip` holds shell patterns of other layers that keep theirs. `fpmath` is that of an Attr.
     """
+
+    fpmath: str | None = None
 
     def __init__(
         self,
         weights: str = "u4",
-        group_size: int | None = 128,
+        group_size: int | None = 32,
         *,
         head: str | None = None,
         skip: Sequence[str] = (),
+        fpmath: str | None = None,
     ) -> None:
         self.quant_method = _METHOD
+        self.fpmath = checked_fpmath(fpmath)
         self.weights = str(checked_type(weights, group_size))
         self.group_size = None if group_size is None else int(group_size)
         self.head = None if head is None else str(checked_type(head, group_size))
@@ -135,18 +139,19 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
     def _layer(self, name: str, module: Any, tensor: torch.Tensor) -> Linear:
+        options = {"dtype": module.weight.dtype, "fpmath": self.quantization_config.fpmath}
         if self._checkpoint and name in self._sources:
             with naming(name):
                 source = self._sources[name]
                 weights, bias = read_layer(module, self._checkpoint, source, tensor.device)
-                layer = stand_in(module, weights, bias, dtype=module.weight.dtype)
+                layer = stand_in(module, weights, bias, **options)
         else:
             with naming(name, _SKIP):
                 floats, size = by_outputs(module, tensor), self.quantization_config.group_size
                 weights = quantize(floats, self._types[name], size)
                 if math.gcd(weights.group_size, floats.shape[1]) % FAST_GROUP == 0:
                     weights = whole_groups(weights)  # As it is saved, so that it sums alike.
-                layer = stand_in(module, weights, dtype=module.weight.dtype)
+                layer = stand_in(module, weights, **options)
         if module.bias is not None:  # It may be tied, or still to be loaded.
             layer.bias = module.bias
         return layer
@@ -197,10 +202,11 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if not files or not files[0].endswith(".safetensors"):
             raise Unimplemented("a quantized checkpoint must be in .safetensors files")
         self._checkpoint = checkpoint = Checkpoint(Path(files[0]).parent if files[1:] else files[0])
+        refuse_experts(checkpoint)
         if not checkpoint.layers:
             raise Unimplemented(
-                f"{checkpoint} has no layers in GPTQ's, AWQ's or compressed-tensors' packed "
-                "format: load it without DnnpyConfig, or start from the float model"
+                f"{checkpoint} has no layers in a format that dnnpy.checkpoints "
+                "reads: load it without DnnpyConfig, or start from the float model"
             )
         state, transforms = model.state_dict(), get_model_conversion_mapping(model)
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
@@ -218,13 +224,15 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
                     "is not the weight of one nn.Linear: load it without DnnpyConfig"
                 )
             # An empty parameter has the loader find the layer's device, and count it in its bar.
-            part = next(part for part in _PACKED_NAMES if f"{source}.{part}" in stored)
-            layers[name].register_parameter(part, torch.nn.Parameter(torch.empty(0, device="meta")))
+            part = next((part for part in _PACKED_NAMES if f"{source}.{part}" in stored), "weight")
+            if part != "weight":
+                empty = torch.nn.Parameter(torch.empty(0, device="meta"))
+                layers[name].register_parameter(part, empty)
             self._sources[name], self._triggers[f"{name}.{part}"] = source, name
             model.all_tied_weights_keys.pop(key, None)
             consumed |= {source, name}
         # Checkpoint reads or refuses their other tensors.
-        others = rf"(^|\.)({'|'.join(map(re.escape, sorted(consumed)))})\.\w+$"
+        others = rf"(^|\.)({'|'.join(map(re.escape, sorted(consumed)))})\.[\w.]+$"
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, others}
 

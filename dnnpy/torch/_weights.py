@@ -3,13 +3,20 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .. import DType, InvalidArguments
 from ..checkpoints import QuantizedWeights
 
-VALUES, SCALES, ZERO_POINTS = NAMES = ("weights", "weights_scales", "weights_zero_points")
+VALUES, SCALES, ZERO_POINTS = "weights", "weights_scales", "weights_zero_points"
 """As a fully connected layer names its arguments."""
+SUPER_SCALES, MINS, SUPER_MINS = "weights_super_scales", "weights_mins", "weights_super_mins"
+PARAMETERS = {
+    name: name.removeprefix("weights_")
+    for name in (SCALES, ZERO_POINTS, SUPER_SCALES, MINS, SUPER_MINS)
+}
+"""With the field of each in an Attr and in QuantizedWeights."""
 FAST_GROUP = 32
 """The tensor-core kernels take groups that are a multiple of this."""
 FLOATS = {torch.float32: DType.f32, torch.float16: DType.f16, torch.bfloat16: DType.bf16}
@@ -17,6 +24,8 @@ TORCH_TYPES = {dtype: key for key, dtype in FLOATS.items()} | {
     DType.f64: torch.float64,
     DType.u8: torch.uint8,
     DType.s8: torch.int8,
+    DType.f8_e4m3: torch.float8_e4m3fn,
+    DType.f8_e5m2: torch.float8_e5m2,
 }
 _WIDER = {DType.u4: DType.u8, DType.s4: DType.s8, DType.f4_e2m1: DType.f16, DType.e8m0: DType.f32}
 
@@ -29,6 +38,8 @@ class Weights(NamedTuple):
     types: Mapping[str, DType]
     group_size: int = 0
     input_order: torch.Tensor | None = None
+    super_group_size: int = 0
+    codebook: tuple[float, ...] = ()
 
     @classmethod
     def from_floats(cls, weight: torch.Tensor) -> "Weights":
@@ -38,20 +49,50 @@ class Weights(NamedTuple):
     @classmethod
     def from_host(cls, host: QuantizedWeights, device: Any = "cpu") -> "Weights":
         tensors, types = {}, {}
-        for name, array in zip(NAMES, (host.values, host.scales, host.zero_points), strict=True):
-            if array is not None:
+        for name, field in {VALUES: "values", **PARAMETERS}.items():
+            if (array := getattr(host, field)) is not None:
+                if name != VALUES and host.group_rows > 1:  # So that any outputs make a shard.
+                    array = array[np.arange(len(host.values)) // host.group_rows]
                 types[name] = next(dtype for dtype in DType if dtype.numpy == array.dtype)
                 tensors[name] = from_numpy(array, carrier(types[name])).to(device)
         order = host.input_order
         order = None if order is None else torch.tensor(order, dtype=torch.int64, device=device)
-        return cls(tensors, types, host.group_size, order)
+        has_super = types.keys() & {SUPER_SCALES, SUPER_MINS}
+        super_size = host.super_group_size if has_super else 0
+        return cls(tensors, types, host.group_size, order, super_size, host.codebook or ())
+
+    def parameter(self, name: str, columns: torch.Tensor) -> torch.Tensor:
+        """Its values for these inputs."""
+        size = self.super_group_size if name in (SUPER_SCALES, SUPER_MINS) else self.group_size
+        return self.tensors[name][:, columns // size]
+
+    def dequantize(self) -> torch.Tensor:
+        """In float32, with the inputs in their stored order."""
+        values = self.tensors[VALUES]
+        columns = torch.arange(values.shape[1], device=values.device)
+
+        def spread(name: str, absent: float) -> Any:
+            return self.parameter(name, columns).float() if name in self.tensors else absent
+
+        if self.codebook:
+            values = values.new_tensor(self.codebook, dtype=torch.float32)[values.int()]
+        scaled = (values.float() - spread(ZERO_POINTS, 0)).mul_(
+            spread(SUPER_SCALES, 1) * spread(SCALES, 1)
+        )
+        return scaled.add_(spread(SUPER_MINS, 1) * spread(MINS, 0))
 
     def regrouped(self, size: int) -> "Weights":
         """The same weights, in groups of a `size` that divides theirs."""
         values = self.tensors[VALUES]
-        groups = torch.arange(0, values.shape[1], size, device=values.device) // self.group_size
-        tensors = {n: t if n == VALUES else t[:, groups] for n, t in self.tensors.items()}
+        starts = torch.arange(0, values.shape[1], size, device=values.device)
+        grouped = (name for name in (SCALES, ZERO_POINTS, MINS) if name in self.tensors)
+        tensors = {**self.tensors, **{name: self.parameter(name, starts) for name in grouped}}
         return self._replace(tensors=tensors, group_size=size)
+
+
+def is_block_format(weights: Any) -> bool:
+    """Whether Weights, or those of a Layout, are more than `scale * (value - zero_point)`."""
+    return bool(weights.codebook or weights.types.keys() & {SUPER_SCALES, MINS})
 
 
 def carrier(dtype: DType) -> DType:

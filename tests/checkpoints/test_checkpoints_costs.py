@@ -40,7 +40,7 @@ def importer(kind, rng):
         arguments = {"B": words(OC, GROUPS, bits).view(np.uint8), "scales": scales.T}
         arguments |= {"g_idx": g_idx, "K": IC, "N": OC, "block_size": 32, "bits": bits}
     else:
-        size = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34, "MXFP4": 17}[variant]
+        size = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34, "MXFP4": 17, "Q4_K": 18}[variant]  # For 32.
         arguments = {"data": np.zeros((OC, GROUPS * size), np.uint8), "tensor_type": variant}
     return functools.partial(getattr(checkpoints, f"from_{name}"), **arguments)
 
@@ -50,7 +50,7 @@ def importer(kind, rng):
     [
         "awq",
         "gptq symmetric",
-        *(f"gguf {kind}" for kind in ("Q4_0", "Q4_1", "Q8_0", "MXFP4")),
+        *(f"gguf {kind}" for kind in ("Q4_0", "Q4_1", "Q8_0", "MXFP4", "Q4_K")),
         *(
             f"{name} {variant}"
             for name in ("gptq", "compressed_tensors", "matmul_nbits")

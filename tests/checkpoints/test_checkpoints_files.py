@@ -133,11 +133,11 @@ def test_each_layer_takes_the_config_group_that_targets_it(tmp_path):
         ({"quant_method": "gptq", "bits": 4}, {}, "group_size is not set"),
         (None, {}, "quant_method is not set"),
         (
-            {"quant_method": "fp8"},
+            {"quant_method": "hqq"},
             {"qweight": None, "weight": np.ones(1)},
-            "quant_method='fp8' is not supported",
+            "quant_method='hqq' is not supported",
         ),
-        (packed_config("int-quantized"), {}, "format='int-quantized' is not supported"),
+        (packed_config("marlin-24"), {}, "format='marlin-24' is not supported"),
         (packed_config(strategy="block"), packed_layer(4), "strategy='block' is not supported"),
         (packed_config(symmetric=False), packed_layer(4), "no tensor 'up.weight_zero_point'"),
         (packed_config(actorder="group"), packed_layer(4), "no tensor 'up.weight_g_idx'"),
@@ -184,10 +184,10 @@ def test_an_absent_library_is_named(tmp_path, monkeypatch):
 
 def test_other_gguf_types_are_read_as_floats(tmp_path, rng):
     gguf = pytest.importorskip("gguf")
-    floats, types = rng.standard_normal((4, 32)).astype(np.float32), gguf.GGMLQuantizationType
+    floats, types = rng.standard_normal((4, 256)).astype(np.float32), gguf.GGMLQuantizationType
     tensors = {
         f"{kind}.weight": (gguf.quantize(floats, types[kind]), kind)
-        for kind in ("BF16", "Q5_0", "Q8_0")
+        for kind in ("BF16", "TQ2_0", "Q8_0")
     }
     checkpoint = Checkpoint(save_gguf(tmp_path / "m.gguf", tensors | {"norm": floats}))
     assert (checkpoint.layers, checkpoint.config["general.architecture"]) == (("Q8_0",), "llama")
@@ -196,8 +196,8 @@ def test_other_gguf_types_are_read_as_floats(tmp_path, rng):
         assert_array_equal(
             checkpoint.tensor(name).astype(np.float32), gguf.dequantize(data, types[kind])
         )
-    with pytest.raises(dnn.Unimplemented, match="layer 'Q5_0': it is stored as Q5_0"):
-        checkpoint.layer("Q5_0")
+    with pytest.raises(dnn.Unimplemented, match="layer 'TQ2_0': it is stored as TQ2_0"):
+        checkpoint.layer("TQ2_0")
     with pytest.raises(dnn.Unimplemented, match="big-endian"):
         Checkpoint(save_gguf(tmp_path / "big.gguf", {"w": floats}, endianess=gguf.GGUFEndian.BIG))
 

@@ -19,6 +19,8 @@ from checkpoint_harness import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from runtime_harness import DATA
+from safetensors.numpy import load_file
 
 import dnnpy as dnn
 from dnnpy import checkpoints
@@ -48,6 +50,22 @@ FOLDERS = {
             "format": "pack-quantized",
             "config_groups": {"g": {"targets": ["re:u"], "weights": _scheme}},
         },
+    ),
+    "fp8": (
+        {"weight": np.ones((3, 8), ml_dtypes.float8_e4m3fn), "weight_scale_inv": np.ones((2, 2))},
+        {"weight_block_size": [2, 4]},
+    ),
+    "bitsandbytes": (
+        {
+            name.removeprefix("ragged."): array
+            for name, array in load_file(DATA / "nf4-bitsandbytes-0.51.safetensors").items()
+            if name.startswith("ragged.")
+        },
+        {"bnb_4bit_quant_type": "nf4"},
+    ),
+    "mxfp4": (
+        {"a_blocks": np.ones((2, 3, 1, 16), np.uint8), "a_scales": np.ones((2, 3, 1), np.uint8)},
+        {},
     ),
 }
 CALLS = {
@@ -87,6 +105,7 @@ def read_all(path):
     return (
         checkpoint.config,
         [*map(checkpoint.layer, checkpoint.layers)],
+        [*map(checkpoint.experts, checkpoint.expert_layers)],
         [*map(checkpoint.tensor, checkpoint.names)],
     )
 

@@ -34,6 +34,22 @@ def test_no_weight_moves_by_more_than_half_a_tight_step(rng, dtype, group_size, 
         assert (scale[1:, 0] <= span[1:] / STEPS[dtype] * 1.01 + 2.0**-24).all()
 
 
+@pytest.mark.parametrize("dtype", ["u4", "s4"])
+def test_the_search_beats_the_scale_that_spans_each_group(rng, dtype):
+    groups = rng.standard_t(5, (2000, 32))
+    low, high = groups.min(1, keepdims=True), groups.max(1, keepdims=True)
+    step = (high - low) / 15 if dtype == "u4" else np.maximum(low / -8, high / 7)
+    plain = np.square(np.rint(groups / step) * step - groups).mean()
+    assert np.square(quantize(groups, dtype).dequantize() - groups).mean() < 0.97 * plain
+
+
+def test_the_default_is_closer_than_q4_0(rng):
+    gguf = pytest.importorskip("gguf")
+    weights, kind = rng.standard_normal((64, 1024), "f4"), gguf.GGMLQuantizationType.Q4_0
+    theirs = gguf.dequantize(gguf.quantize(weights, kind), kind)
+    assert np.std(quantize(weights).dequantize() - weights) < np.std(theirs - weights)
+
+
 def test_rows_are_quantized_alike_however_many_there_are(rng):
     weights = rng.standard_normal((600, 2000)).astype(ml_dtypes.bfloat16)
     whole, tail = quantize(weights).dequantize(), quantize(weights[500:]).dequantize()

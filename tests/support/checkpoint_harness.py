@@ -30,6 +30,12 @@ def run(stream, layer, x):
     return dst.numpy()
 
 
+def check_exactly_on_device(stream, layer, weights):
+    """Each input alone must give the very weights, on the host and on the chosen kernel."""
+    np.testing.assert_array_equal(layer.dequantize(), weights)
+    np.testing.assert_array_equal(run(stream, layer, np.eye(weights.shape[1])), weights.T)
+
+
 def check_on_device(stream, layer, weights, bias=0):
     """`weights` are the expected floats, [OC, IC]."""
     x = np.random.default_rng(1).standard_normal((3, weights.shape[1])).astype(np.float32)
@@ -99,13 +105,36 @@ def save_folder(folder, layers, config):
     return folder
 
 
-def save_gguf(path, tensors, architecture="llama", heads=(), **settings):
+GGUF_HALVES = {
+    "Q5_0": [0], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2],
+    "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0],
+}  # fmt: skip
+"""The bytes of a block at which an f16 begins."""
+
+
+def random_gguf(rng, kind, shape, size=1.0):
+    """Random blocks whose floats are finite, for `save_gguf`, and what gguf decodes from them."""
+    gguf = pytest.importorskip("gguf")
+    length, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = rng.integers(0, 256, (*shape[:-1], shape[-1] // length, nbytes), np.uint8)
+    for start in GGUF_HALVES[kind]:
+        halves = rng.normal(0, size, (*blocks.shape[:-1], 1)).astype(np.float16)
+        blocks[..., start : start + 2] = halves.view(np.uint8)
+    data = blocks.reshape(*shape[:-1], -1)
+    return (data, kind), gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
+
+
+def save_gguf(path, tensors, architecture="llama", heads=(), metadata=(), **settings):
     """`tensors` maps names to floats, or to (bytes, type name). `heads` counts q's, then k's."""
     gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(path, architecture, **settings)
     for add, count in zip((writer.add_head_count, writer.add_head_count_kv), heads, strict=False):
         add(count)
     writer.add_array("numbers", [1, 2, 3])
+    for key, value in dict(metadata).items():
+        kind = gguf.GGUFValueType.get_type(value)
+        is_count = kind == gguf.GGUFValueType.INT32
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
     for name, value in tensors.items():
         data, kind = value if isinstance(value, tuple) else (value, None)
         writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])
