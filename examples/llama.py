@@ -16,7 +16,6 @@ import numpy as np
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, MemoryDesc
-from dnnpy.checkpoints import Checkpoint
 from dnnpy.post_ops import Glu, Sum
 
 sys.path.insert(0, str(Path(__file__).parent))  # runpy does not, as python does for a script.
@@ -26,11 +25,13 @@ from llama_files import (
     head_name,
     join,
     model_folder,
+    open_checkpoint,
     read_config,
     read_embeddings,
     read_layer,
     require_shape,
     rope_tables,
+    stored_config,
 )
 from llama_texts import Texts, check_prompts
 from model_download import MODEL
@@ -43,10 +44,10 @@ class Llama:
     """A decoder for `batch` texts of up to `context` tokens. All is compiled and allocated here."""
 
     def __init__(self, stream, checkpoint, weights="f32", context=2048, batch=1, fpmath=None):
-        self.fpmath = fpmath
         self.stream, self.checkpoint, self.weight_type = stream, checkpoint, weights
         self.engine = engine = stream.engine
-        self.config = c = read_config(checkpoint.config, context)
+        self.fpmath = fpmath
+        self.config = c = read_config(stored_config(checkpoint), context)
         self.dtype = dnn.DType("f16" if engine.kind == "gpu" and weights != "f32" else "f32")
         self.context, self.lengths = context, np.zeros(batch, int)
         check_tensors(checkpoint, c)
@@ -153,8 +154,27 @@ class Llama:
         """One fc for the layers in `names`, stacked, with its weights packed for its kernel."""
         is_gated = any(isinstance(post_op, Glu) for post_op in post_ops)
         layers = [read_layer(self.checkpoint, name, self.weight_type) for name in names]
-        weights = join(layers, self.dtype, interleave=is_gated)
-        require_shape(" + ".join(names), weights.shape, (dst.dims[1] * (1 + is_gated), src.dims[1]))
+        parts = join(layers, self.dtype, interleave=is_gated)
+        widths, wanted = [x.shape[0] for x in parts], (dst.dims[1] * (1 + is_gated), src.dims[1])
+        for part in parts:
+            require_shape(" + ".join(names), (sum(widths), part.shape[1]), wanted)
+        if len(parts) == 1:
+            return self.fc(parts[0], src, dst, post_ops)
+
+        # Layers that are stored differently, as v often is in a GGUF, each fill their own columns.
+        def columns(whole, width):
+            return MemoryDesc((whole.dims[0], width), whole.dtype, strides=(whole.dims[1], 1))
+
+        calls = [self.fc(part, src, columns(dst, part.shape[0]), post_ops) for part in parts]
+
+        def each(src, dst):
+            for index, call in enumerate(calls):
+                offset = sum(widths[:index]) * dst.desc.dtype.numpy.itemsize
+                call(src=src, dst=dst.view(columns(dst.desc, widths[index]), offset))
+
+        return each
+
+    def fc(self, weights, src, dst, post_ops):
         attr, bias = weights.attr(post_ops=post_ops, fpmath=self.fpmath), weights.bias_desc
         pd = dnn.FullyConnectedDesc(self.engine, src, weights.desc, dst, bias, attr)
         fc = self.call(pd, **weights.upload(self.stream, pd, src_is_reordered=True))
@@ -236,12 +256,13 @@ class Llama:
 
 def run(options):
     folder = model_folder(options.model)
-    checkpoint, texts = Checkpoint(folder), Texts(folder, options.prompt)
+    checkpoint, texts = open_checkpoint(folder), Texts(folder, options.prompt)
     ends = end_tokens(folder, checkpoint.config)
     stream, context = dnn.Stream(dnn.Engine()), max(map(len, texts.prompts)) + options.max_tokens
-    model = Llama(stream, checkpoint, options.weights, context, len(texts.prompts), options.fpmath)
+    weights = options.weights or ("f32" if folder.is_dir() else "f16")
+    model = Llama(stream, checkpoint, weights, context, len(texts.prompts), options.fpmath)
     speed = texts.show(model.generate(texts.prompts, options.max_tokens), ends)
-    weights = "the checkpoint's quantized" if checkpoint.layers else options.weights
+    weights = "the checkpoint's quantized" if checkpoint.layers else weights
     print(f"\n\n{speed:.1f} tokens per second, {weights} weights, {stream.engine.device.name}")
 
 
@@ -250,9 +271,9 @@ def main():
     add = parser.add_argument
     add("--prompt", action="extend", nargs="+", metavar="TEXT", help="each is continued as it is")
     add("--max-tokens", type=int, default=40, metavar="N", help="default: %(default)s")
-    add("--weights", choices=("f32", "f16", "s8", "u4"), default="f32", help="default: f32")
+    add("--weights", choices=("f32", "f16", "s8", "u4"), help="default: f32, f16 for a GGUF")
     add("--fpmath", metavar="MODE", help="Attr's fpmath, for the linear layers: s8 is the fastest")
-    add("--model", default=MODEL, metavar="NAME_OR_DIR", help="default: %(default)s")
+    add("--model", default=MODEL, metavar="NAME_OR_PATH", help="or a .gguf; default: %(default)s")
     options = parser.parse_args()
     if options.max_tokens < 1:
         parser.error(f"--max-tokens is {options.max_tokens}, but must be at least 1")

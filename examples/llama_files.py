@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from llama_gguf import ROPE_DIVISORS, gguf_config, gguf_end_tokens, gguf_tokenizer, is_gguf
 from model_download import DownloadError, download
 
 import dnnpy as dnn
@@ -53,10 +54,11 @@ HARMLESS_TENSOR = re.compile(r".*\.(rotary_emb\.\w+|self_attn\.[qkv]_(scale|zero
 
 
 def model_folder(name: str) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
+    """Or the GGUF file that stands for one."""
+    if (folder := Path(name).expanduser()).is_dir() or folder.suffix.lower() == ".gguf":
         return folder
     if folder.exists():
-        raise ValueError("--model takes the folder of config.json and the safetensors, not a file")
+        raise ValueError("--model takes a .gguf, or else the folder of config.json and not a file")
     try:
         return download(name, NEEDED_FILES, OPTIONAL_FILES)
     except DownloadError as error:
@@ -64,6 +66,18 @@ def model_folder(name: str) -> Path:
             f"there is no such folder, and {error}\n--model also takes a folder with "
             f"{', '.join(NEEDED_FILES)} and the safetensors."
         ) from None
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    return Checkpoint(path, None if path.is_dir() else {"transformers_names": True})
+
+
+def read_tokenizer(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    if path.is_dir():
+        return read_file(path / "tokenizer.json", Tokenizer.from_str)
+    return gguf_tokenizer(Checkpoint(path).config)
 
 
 def read_file(path: Path, parse: Callable[[str], Any]) -> Any:
@@ -74,9 +88,15 @@ def read_file(path: Path, parse: Callable[[str], Any]) -> Any:
 
 
 def end_tokens(folder: Path, config: Mapping[str, Any]) -> list[int]:
+    if is_gguf(config):
+        return gguf_end_tokens(config)
     path = folder / "generation_config.json"
     settings = read_file(path, lambda text: dict(json.loads(text))) if path.exists() else config
     return np.ravel(settings.get("eos_token_id")).tolist()
+
+
+def stored_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    return gguf_config(checkpoint) if is_gguf(checkpoint.config) else checkpoint.config
 
 
 def read_config(given: Mapping[str, Any], context: int) -> SimpleNamespace:
@@ -144,12 +164,16 @@ def rope_tables(c: SimpleNamespace, positions: int) -> tuple[np.ndarray, np.ndar
         turns = c.original_max_position_embeddings * frequencies / (2 * math.pi)
         kept = np.interp(turns, (c.low_freq_factor, c.high_freq_factor), (0, 1))
         frequencies *= kept + (1 - kept) / c.factor
+    if (divisors := getattr(c, "rope_divisors", None)) is not None:
+        require_shape(ROPE_DIVISORS, np.shape(divisors), frequencies.shape)
+        frequencies /= divisors
     angles = np.outer(np.arange(positions), frequencies)
     return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 
 def check_tensors(checkpoint: Checkpoint, c: SimpleNamespace) -> None:
     """Refuses a tensor of the model that llama.py would leave out, or that the config denies."""
+    is_all_model = is_gguf(checkpoint.config)
     for name in checkpoint.names:
         module, _, part = name.rpartition(".")
         if LINEAR.fullmatch(module) and part == "bias":
@@ -158,9 +182,9 @@ def check_tensors(checkpoint: Checkpoint, c: SimpleNamespace) -> None:
                 raise ValueError(f"{name} is not zero, but config.json calls for no such bias")
         elif LINEAR.fullmatch(module) and (part == "weight" or module in checkpoint.layers):
             continue  # Checkpoint.layer accounts for the tensors of a quantized layer.
-        elif NORM.fullmatch(name) or HARMLESS_TENSOR.fullmatch(name):
+        elif NORM.fullmatch(name) or HARMLESS_TENSOR.fullmatch(name) or name == ROPE_DIVISORS:
             continue
-        elif name.startswith(("model.", HEAD, "base_model.")):  # The last is a LoRA adapter's.
+        elif is_all_model or name.startswith(("model.", HEAD, "base_model.")):  # Or a LoRA's.
             raise ValueError(f"unsupported model: it has a tensor {name}")
 
 
@@ -204,14 +228,17 @@ def read_layer(checkpoint: Checkpoint, name: str, dtype: str) -> Weights:
     bias = checkpoint.tensor(name + ".bias") if name + ".bias" in checkpoint.names else None
     if dtype in ("f32", "f16"):
         return FloatWeights(weights, dtype, bias=bias)
-    group_size = max(32, math.gcd(weights.shape[-1], 128)) if dtype == "u4" else None
-    return quantize(weights, dtype, group_size, bias=bias)
+    if dtype == "s8" or name in (HEAD, EMBEDDINGS):  # At 4 bits, the head would lose the most.
+        return quantize(weights, "s8", None, bias=bias)
+    return quantize(weights, dtype, bias=bias)
 
 
-def join(layers: Sequence[Weights], dtype: dnn.DType, interleave: bool) -> Weights:
-    """Stacks layers. Where per-layer settings store them differently, it stacks their floats."""
+def join(layers: Sequence[Weights], dtype: dnn.DType, interleave: bool) -> list[Weights]:
+    """Stacks the first layers that are stored alike. To interleave unlike ones, it takes floats."""
     try:
-        return stack(layers, interleave=interleave)
+        return [stack(layers, interleave=interleave)]
     except dnn.InvalidArguments:
+        if not interleave:
+            return [*join(layers[:-1], dtype, False), layers[-1]]
         floats = [FloatWeights(x.dequantize(), dtype, bias=x.bias) for x in layers]
-        return stack(floats, interleave=interleave)
+        return [stack(floats, interleave=True)]

@@ -4,16 +4,14 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from llama_files import read_file
+from llama_files import read_tokenizer
 
 Tokens = Sequence[int]
 
 
 class Texts:
     def __init__(self, folder: Path, texts: Sequence[str]) -> None:
-        from tokenizers import Tokenizer
-
-        self.tokenizer = read_file(folder / "tokenizer.json", Tokenizer.from_str)
+        self.tokenizer = read_tokenizer(folder)
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.texts, self.prompts = texts, [self.tokenizer.encode(text).ids for text in texts]

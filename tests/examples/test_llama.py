@@ -25,7 +25,6 @@ ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "examples/llama.py"
 llama = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
-# These widths give u4 groups of 64, so the GPTQ model reuses the programs of the u4 one.
 SIZES = {
     "vocab_size": 200,
     "hidden_size": 192,
