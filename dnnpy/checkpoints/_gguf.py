@@ -30,12 +30,13 @@ def _half(blocks: Array, start: int) -> Array:
 
 
 def _signed(codes: Array, middle: int) -> Array:
-    return np.asarray(codes.view(np.int8) - np.int8(middle))
+    return codes.view(np.int8) - np.int8(middle)
 
 
 def _five_bits(blocks: Array) -> Array:
     """Of Q5_0 and Q5_1, whose blocks end alike."""
-    return _fields(blocks[:, -16:], 4, 16) | _fields(blocks[:, -20:-16], 1, 1) << 4
+    codes: Array = _fields(blocks[:, -16:], 4, 16) | _fields(blocks[:, -20:-16], 1, 1) << 4
+    return codes
 
 
 def _q4_0(blocks: Array) -> _Arrays:
