@@ -32,7 +32,7 @@ INLINE uint spread(uint word, int r) {
 
 #if SUMS_INTEGERS
 INLINE uint decode_register(uint word, int r, Parameters column) {
-    if (!IS_SIGNED && !FOLDS_ZERO_POINTS) return spread(word, r);
+    if (!(IS_SIGNED | FOLDS_ZERO_POINTS)) return spread(word, r);
     // With 128 added to each byte, none borrows from the next.
     const uint offsets = IN_EACH_FIELD(128 - SIGN - (FOLDS_ZERO_POINTS ? column.zero : 0));
     return ((spread(word, r) ^ IN_EACH_FIELD(SIGN)) + offsets) ^ IN_EACH_FIELD(128);

@@ -17,11 +17,10 @@
 typedef BY_ROW(TOTAL) Totals;
 typedef BY_ROW(uint) Wrapping;
 
-// Declares a parameter of src for the rows of fragment i. Each lane loads one, and all get all.
-#define ROW_PARAMETER(type, name, load, at, i, k)                                             \
-    BY_ROW(type) name;                                                                        \
-    const type own_##name = load(at.b, ROW(at, i * FRAGMENT_ROWS + LANE % FRAGMENT_ROWS), k); \
-    UNROLLED for (int r = 0; r < FRAGMENT_ROWS; r++) AT_ROW(name, r) = sub_group_broadcast(own_##name, r)
+// Declares a parameter of src for the rows of fragment i.
+#define ROW_PARAMETER(type, name, load, at, i, k) \
+    BY_ROW(type) name;                            \
+    UNROLLED for (int r = 0; r < FRAGMENT_ROWS; r++) AT_ROW(name, r) = load(at.b, ROW(at, i * FRAGMENT_ROWS + r), k)
 
 INLINE void sum_group(
         PARAMS, Work at, idx first, idx end, const Parameters* columns, Sums sums[ROW_FRAGMENTS][COLUMN_FRAGMENTS]) {
@@ -79,7 +78,10 @@ INLINE void mainloop(PARAMS, Work at, idx first, idx end, Totals totals[ROW_FRAG
         FOR_ROWS(i) FOR_COLUMNS(j) sums[i][j] = 0;
         sum_group(ARGS, at, first, first + length, columns, sums);
         FOR_ROWS(i) {
-            ROW_PARAMETER(float, scales, src_scales_load, at, i, first);
+            // These come with every group, so each lane loads one row's, and all get all.
+            const float own = src_scales_load(at.b, ROW(at, i * FRAGMENT_ROWS + LANE % FRAGMENT_ROWS), first);
+            Totals scales;
+            UNROLLED for (int r = 0; r < FRAGMENT_ROWS; r++) AT_ROW(scales, r) = sub_group_broadcast(own, r);
             FOR_COLUMNS(j) {
                 Totals sum = PASTE(convert_, BY_ROW(float))(sums[i][j]);
                 if (SRC_SCALE_GROUPS) sum *= scales;
