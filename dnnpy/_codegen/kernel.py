@@ -68,6 +68,8 @@ class Kernel(abc.ABC, Generic[P]):
     """Whether it zeroes the padding of a blocked dst. Otherwise another launch does."""
     fuses_glu: ClassVar[bool] = False
     """Whether it finishes a Glu through include/glu.h. Otherwise another launch does."""
+    finds_scales: ClassVar[bool] = False
+    """Whether it computes dynamic dst scales and zero points. Otherwise other launches do."""
 
     features: ClassVar[frozenset[str]] = frozenset()
     """Which of `Problem.features` it computes. It is not offered a problem with others."""

@@ -26,7 +26,12 @@ _TYPE_RULES = (
     "Scales are floating types of 8 bits or more, zero points any type but e8m0 and s64, and "
     "reductions s32. Mins are as scales; under a super level, both may be integers of up to 8 bits"
 )
-_DYNAMIC_DEFAULTS = {"dynamic_mx": (DType.e8m0, (1, 32)), "dynamic_fp": (DType.f8_e4m3, (1, 16))}
+_DYNAMIC_DEFAULTS = {
+    ("scales", "dynamic"): (DType.f32, ()),
+    ("zero_points", "dynamic"): (DType.u8, ()),
+    ("scales", "dynamic_mx"): (DType.e8m0, (1, 32)),
+    ("scales", "dynamic_fp"): (DType.f8_e4m3, (1, 16)),
+}
 
 
 @attrs.frozen(init=False)
@@ -155,13 +160,15 @@ def _with_defaults(field: str, argument: str, quant: Any, default_dtype: DType) 
         )
     groups = quant.groups
     if quant.mode != "static":
-        if (field, argument) != ("scales", "dst"):
-            raise InvalidArguments(f"{name}: mode={quant.mode!r} is only for dst scales")
-        default_dtype, default_groups = _DYNAMIC_DEFAULTS[quant.mode]
+        if argument != "dst" or (field, quant.mode) not in _DYNAMIC_DEFAULTS:
+            also = " and zero points" * (quant.mode == "dynamic")
+            raise InvalidArguments(f"{name}: mode={quant.mode!r} is only for dst scales{also}")
+        default_dtype, default_groups = _DYNAMIC_DEFAULTS[field, quant.mode]
         groups = groups or default_groups
         if quant.dtype not in (None, default_dtype):
             raise InvalidArguments(
-                f"{name}: mode={quant.mode!r} makes {default_dtype} scales, not {quant.dtype}"
+                f"{name}: mode={quant.mode!r} makes {default_dtype} {field}, not {quant.dtype}"
+                + "; mode='dynamic' makes f32 scales" * (quant.dtype == DType.f32)
             )
     dtype = quant.dtype or default_dtype
     is_wide_float = not dtype.is_integer and dtype.bits >= 8

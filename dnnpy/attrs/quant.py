@@ -11,7 +11,7 @@ from .._core.extents import Dims, as_integer, as_integers, ceil_div
 from .._core.memory_desc import MAX_RANK, MemoryDesc
 from .choices import one_of
 
-MODES = ("static", "dynamic_mx", "dynamic_fp")
+MODES = ("static", "dynamic", "dynamic_mx", "dynamic_fp")
 
 
 @attrs.frozen(init=False)
@@ -21,7 +21,7 @@ class Quant:
     `groups` gives, for the argument's last two axes, how many elements share one value; a last
     group may be partial. `dtype` defaults to f32 for scales and s32 otherwise. The parameter's
     tensor has the argument's rank and is row-major, unless `tag` says otherwise. A dynamic `mode`
-    makes a dst scale an output.
+    makes a dst scale or zero point an output.
     """
 
     mask: int

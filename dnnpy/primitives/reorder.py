@@ -17,11 +17,13 @@ from ..cpu.concat.runs import ConcatCpuFeatures
 from ..gpu.generic.concat.vectors import ConcatFeatures
 from ..gpu.generic.reorder.elements import ReorderGather, ReorderRef
 from ..gpu.generic.reorder.lines import ReorderLines
+from ..gpu.generic.reorder.quantize import ReorderQuantize
 from ..gpu.generic.reorder.transpose import ReorderTranspose
 from .base.descriptor import Descriptor, Work
 from .base.side_views import Descs, dst_mode, side_views
 
 REORDER: tuple[Kernel[ReorderProblem], ...] = (
+    ReorderQuantize(),
     ReorderLines(ConcatCpuFeatures(), ConcatFeatures()),
     ReorderTranspose(),
     ReorderGather(),

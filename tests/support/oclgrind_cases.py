@@ -70,6 +70,8 @@ def others():
     yield reorder((5, 19), ("f32", "ab"), ("f16", "ba"))
     yield reorder((5, 19), ("f32", "ab"), ("bf16", "ab"))
     yield reorder((11, 7), ("s4", "ab"), ("s4", "BA4b8a"))
+    found = {"dst": Quant(0b11, (1, 24), mode="dynamic")}
+    yield partial(reorder((3, 37), ("f16", "ab"), ("u8", "ab")), attr=attr(found, found))
     yield concat(1, ((3, 5), "f16"), ((3, 1), "f16"), ((3, 19), "f16"))
     yield concat(1, ((2, 5, 3), "f32", "aBc8b"), ((2, 13, 3), "f32", "aBc8b"))
     yield concat(1, ((2, 5, 7), "u8", "acb"), ((2, 3, 7), "u8", "abc"))

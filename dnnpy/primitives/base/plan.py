@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ..._codegen.kernel import Kernel, Launch, P
+from ..._codegen.kernel import Kernel, Launch, P, Refusal, require
 from ..._codegen.problem import Problem, ReorderProblem
 from ..._codegen.view import TEMPORARY_PREFIX, View
 from ..._core.axes import Axis
@@ -24,6 +24,7 @@ from ...attrs.post_ops import glu_of
 from ...gpu.generic.elementwise.glu import finish_glu
 from ...gpu.generic.reorder import finish
 from ...gpu.generic.reorder.elements import ReorderRef
+from ...gpu.generic.reorder.quantize import ReorderQuantize
 
 _CONVERSION_VIEWS = ("dst", "dst_scales", "dst_zero_points", "rounding_seed")
 _OPERANDS = ("src", "weights")
@@ -55,6 +56,8 @@ def scratch_layout(steps: Sequence[Step], problem: Problem) -> tuple[dict[str, i
 
 def main_part(kernel: Kernel[Any], problem: P) -> P:
     """What the kernel itself is asked to do."""
+    if kernel.finds_scales:
+        return problem
     if not _leaves_glu(kernel, problem):
         return _unquantized_part(problem)
     views = {name: view for name, view in problem.views.items() if name.startswith(_OPERANDS)}
@@ -75,18 +78,28 @@ def _steps(kernel: Kernel[P], problem: P, facts: DeviceFacts) -> Iterator[Step]:
     yield from (Step(launch, part) for launch in kernel.launches(part(problem), facts))
     if leaves_glu := _leaves_glu(kernel, problem):
         yield Step(finish_glu(_glu_part(problem), facts), _glu_part)
-    if problem.dst_mode != "static":
-        scales = finish.dynamic_scales(_scales_part(problem), problem.dst.dtype, facts)
-        yield Step(scales, _scales_part)
-    if _is_staged(problem):
-        launches = ReorderRef().launches(_conversion_part(problem), facts)
-        yield from (Step(launch, _conversion_part) for launch in launches)
+    if _is_staged(problem) and not kernel.finds_scales:
+        yield from _quantizing_steps(problem, facts, is_reference=kernel.name.endswith(":ref"))
     for name, view in problem.views.items():
         is_done = (
             name == "dst" and kernel.writes_padding and not (_is_staged(problem) or leaves_glu)
         )
         if view.written and layout_of(view.desc).is_padded and not is_done:
             yield from _padding_steps(problem, name, facts)
+
+
+def _quantizing_steps(problem: Problem, facts: DeviceFacts, is_reference: bool) -> Iterator[Step]:
+    conversion = _conversion_part(problem)
+    converter: Kernel[ReorderProblem] = ReorderQuantize()
+    try:
+        require(not is_reference, "a reference shares no kernel with those that it judges")
+        converter.check(conversion, facts)
+    except Refusal:
+        converter = ReorderRef()
+        if problem.dst_mode != "static":
+            scales = finish.dynamic_scales(_scales_part(problem), problem.dst.dtype, facts)
+            yield Step(scales, _scales_part)
+    yield from (Step(launch, _conversion_part) for launch in converter.launches(conversion, facts))
 
 
 def _padding_steps(problem: Problem, name: str, facts: DeviceFacts) -> Iterator[Step]:
@@ -134,6 +147,8 @@ def _glu_part(problem: Problem) -> Problem:
 
 def _scales_part(problem: Problem) -> Problem:
     views = {"src": _staging_view(problem, written=False), "dst": problem.views["dst_scales"]}
+    if "dst_zero_points" in problem.views:
+        views["zero_points"] = problem.views["dst_zero_points"]
     return Problem(views=FrozenMap(views))
 
 

@@ -6,7 +6,7 @@ import attrs
 
 from ..._codegen.view import View
 from ..._core.dtypes import DType
-from ..._core.errors import InvalidArguments
+from ..._core.errors import InvalidArguments, warn_once
 from ..._core.extents import RUNTIME, Dims
 from ..._core.memory_desc import MemoryDesc, with_dtype
 from ..._core.tags import AXIS_LETTERS
@@ -37,7 +37,7 @@ def side_views(
         if (dtype := views[argument].dtype) != DType.u4:
             raise InvalidArguments(f"codebooks[{argument!r}] needs u4 {argument}, not {dtype}")
         sides[argument] = attrs.evolve(views[argument], codebook=codebook)
-    if dst_mode(attr) != "static":
+    if any(quant.mode != "static" for *_, quant in parameters(attr)):
         _check_dynamic(attr, views[dst])
     sides.update(_post_op_views(attr, views[dst], descs))
     sides.update(_sum_scale_views(attr, views, views[dst]))
@@ -104,13 +104,30 @@ def _parameter_view(name: str, quant: Quant, owner: View, descs: Descs) -> View:
 
 
 def _check_dynamic(attr: Attr, dst: View) -> None:
-    quant, full = attr.scales["dst"], (1 << len(dst.extents)) - 1
-    if quant.mask != full:
+    quant, zero_point = attr.scales.get("dst", Quant()), attr.zero_points.get("dst")
+    if zero_point and (quant.mode, zero_point.mode) != ("static", "static"):
+        groups = [group_sizes(each, len(dst.extents)) for each in (quant, zero_point)]
+        are_alike = zero_point.mask == quant.mask and groups[0] == groups[1]
+        if not (are_alike and zero_point.mode == quant.mode and dst.dtype in ("u8", "u4")):
+            raise InvalidArguments(
+                f"dst_scales: mode={quant.mode!r} allows no dst zero point like this. Both need "
+                f"mode='dynamic' and one mask and groups, and dst, which is {dst.dtype}, u8 or u4"
+            )
+    full = (1 << len(dst.extents)) - 1
+    masks = (full, full >> 1) if quant.mode == "dynamic" else (full,)
+    if quant.mode != "static" and quant.mask not in masks:
+        wanted = " or, for one scale a row, ".join(map(str, masks))
         raise InvalidArguments(
-            f"dst_scales: mode={quant.mode!r} needs mask={full}, not {quant.mask}"
+            f"dst_scales: mode={quant.mode!r} needs mask={wanted}, not {quant.mask}"
         )
-    if "dst" in attr.zero_points:
-        raise InvalidArguments(f"dst_scales: mode={quant.mode!r} allows no dst zero point")
+    if quant.mode == "dynamic" and dst.dtype.bits > 8:
+        raise InvalidArguments(f"dst is {dst.dtype}, but mode='dynamic' is for 8 bits or fewer")
+    if quant.mode == "dynamic_fp" and dst.dtype in ("s8", "u8"):
+        message = (
+            f"mode='dynamic_fp' makes scales of at least 0.125, so values near 1 get only a few of "
+            f"{dst.dtype}'s levels. mode='dynamic' makes f32 scales that fit"
+        )
+        warn_once(UserWarning, message, message)
 
 
 def _post_op_views(attr: Attr, dst: View, descs: Descs) -> Iterator[tuple[str, View]]:

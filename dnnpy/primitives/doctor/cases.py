@@ -69,6 +69,9 @@ def checked() -> Iterator[tuple[str, Describe]]:
     yield "two layouts", _concat((2, 32, 8, 8), 1, "abcd", "acdb")
     yield "transpose", _reorder((256, 256), "ab", "ba")
     yield "blocks", _reorder((2, 32, 8, 8), "acdb", "aBcd16b")
+    per_token = {"dst": Quant(0b01, mode="dynamic")}
+    tokens: Any = {"src": MemoryDesc((16, 1024), "f16"), "dst": MemoryDesc((16, 1024), "u8")}
+    yield "per token", partial(ReorderDesc, **tokens, attr=Attr(per_token, per_token))
 
     rows, heads = MemoryDesc((16, 1024), "f16"), MemoryDesc((1, 2, 16, 64), "f16")
     indices, table = MemoryDesc((16,), "s32"), MemoryDesc((128, 32), "f32")

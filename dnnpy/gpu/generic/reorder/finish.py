@@ -14,7 +14,7 @@ _FILE = "gpu/generic/reorder/finish.cl"
 
 
 def dynamic_scales(problem: Problem, quantized: DType, facts: DeviceFacts) -> Launch:
-    """Writes `dst`, a grouped view of scales, from the values in `src`."""
+    """Writes `dst`, a grouped view of scales, and any `zero_points`, from the values in `src`."""
 
     def group(p: Problem, axis: int) -> int:
         return p.dst.run(axis) if len(p.dst.extents) >= -axis else 1
@@ -27,6 +27,7 @@ def dynamic_scales(problem: Problem, quantized: DType, facts: DeviceFacts) -> La
     source.value("GROUP_N", lambda p: group(p, -1))
     limit = largest(quantized)
     source.define(LARGEST=real_literal(limit), LARGEST_EXPONENT=math.floor(math.log2(limit)))
+    source.define(ASYMMETRIC="zero_points" in problem.views)
     return source.launch(_FILE, "dynamic_scales", grid)
 
 
