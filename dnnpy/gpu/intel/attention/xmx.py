@@ -13,6 +13,8 @@ from ..xmx import HALF_TYPES, XmxKernel, holds_exactly, resident_subgroups
 _MAX_HEAD_SIZE = 256
 _MAX_OWN_COLUMNS = 128
 """Of dst, for one sub-group: their sums take half of its registers."""
+_MAX_LOCAL_BYTES = 64 * 1024
+"""Half of a core's, so that one work-group multiplies while another loads."""
 _FEW_ROWS = 16
 
 
@@ -74,7 +76,7 @@ class _AttentionXmx(XmxKernel[AttentionProblem]):
             if (
                 tile.rows < 2 * max(problem.rows, self.lanes)
                 and tile.rows * _parts(problem) <= min(256, facts.max_work_group // 2)
-                and tile.local_bytes(problem) <= facts.local_memory
+                and tile.local_bytes(problem) <= min(facts.local_memory, _MAX_LOCAL_BYTES)
             ):
                 return tile
         raise Refusal(f"no tile of head sizes {problem.head_size} and {problem.n} fits")
