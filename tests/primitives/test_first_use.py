@@ -22,6 +22,7 @@ import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
 from dnnpy import MemoryDesc as Desc
 from dnnpy._codegen import kernel as kernel_module
+from dnnpy._codegen.view import View
 from dnnpy._core import errors
 from dnnpy._core.device_facts import DeviceFacts
 from dnnpy._core.host_layout import element_offsets
@@ -240,6 +241,14 @@ def test_a_recording_holds_no_check_and_calls_run_none(stream, offer, trials):
     assert (args["dst"].numpy() == 5).all() and len(trials) == 1
 
 
+def test_a_problem_with_a_view_of_unknown_meaning_is_not_guessed_at(engine):
+    for pd in (matmul_desc(engine), dnn.SoftmaxDesc(engine, Desc((4, 9), "f32"))):
+        problem = lowerings_of(pd)[0].folded
+        odd = problem.with_views({**problem.views, "ends": View.of("ends", Desc((7,), "s32"))})
+        with pytest.raises(checker.Unchecked, match="no rule for a smaller ends"):
+            shrunk(odd)
+
+
 def test_the_setting(engine, offer, trials, monkeypatch):
     usual = matmul_desc(engine).impl
     assert not trials
@@ -302,6 +311,11 @@ def large_problems():
     yield made(dnn.GatherDesc, Desc((50021, 999), "f16"), Desc((RUNTIME,), "s32"), rows_of(999))
     yield made(dnn.ScatterDesc, rows_of(999), Desc((RUNTIME,), "s32"), Desc((5000, 999), "f16"))
     yield made(dnn.RopeDesc, Desc((9, 32, RUNTIME, 80), "f16"), table, table)
+    heads = Desc((9, 32, 700, 64), "f16")
+    for dims in ((700,), (9, 1, 700, 1)):
+        yield made(dnn.RopeDesc, heads, table, table, positions=Desc(dims, "s32"))
+    found = {"dst": Quant(0b01, mode="dynamic")}
+    yield made(dnn.ReorderDesc, rows, Desc(rows.dims, "u8"), Attr(found, found))
 
 
 def rows_of(length):

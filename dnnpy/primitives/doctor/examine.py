@@ -17,7 +17,8 @@ from ..._runtime.engine import Engine, backend_of
 from ..._runtime.memory import Memory
 from ..._runtime.stream import Stream
 from ..base.descriptor import lowerings_of
-from ..base.first_use.checker import Unchecked, check_afresh
+from ..base.first_use.checker import check_afresh
+from ..base.first_use.shrink import Unchecked
 from . import cases
 
 _TIMING_SECONDS = 0.2

@@ -22,16 +22,12 @@ from ...._runtime.engine import Engine, backend_of
 from ...._runtime.failures import BuildError, ForkState
 from ..plan import Step, main_part, plan
 from .samples import difference
-from .shrink import Small, shrunk
+from .shrink import Small, Unchecked, shrunk
 from .trial import Trespass, results
 
 _DISK_FORMAT = "verdicts-v1"
 """An entry is the fault in UTF-8, empty for a pass. New samples or tolerances need a new one."""
 _GROWTHS = (1, 4, 16, 2**10)
-
-
-class Unchecked(Exception):
-    """Why a kernel could be judged neither right nor wrong."""
 
 
 class Checker:

@@ -33,6 +33,10 @@ _FEW_ROWS, _MANY_ROWS, _FEW_QUERIES = 128, 256, 16
 _LONG_ROW = 8192
 
 
+class Unchecked(Exception):
+    """Why a kernel can be judged neither right nor wrong."""
+
+
 class Small(NamedTuple):
     compiled: Problem
     """With RUNTIME wherever the large problem has it."""
@@ -77,6 +81,9 @@ def _along(extent: int, views: Iterable[View], axis: int, least: int, unit: int 
 
 def _gemm(problem: GemmProblem, growth: int, rows: int) -> Extents:
     views = problem.views
+    for name in views.keys() - {"offsets"}:
+        if len(views[name].extents) != len(problem.dst.extents):
+            raise Unchecked(f"there is no rule for a smaller {name}")
     sources = [view for name, view in views.items() if name.startswith("src")]
     weights = [view for name, view in views.items() if name.startswith("weights")]
     k_unit = math.lcm(_unit(sources, -1), _unit(weights, -2))
@@ -178,6 +185,14 @@ def _same_shapes(problem: Problem, growth: int) -> Extents:
         extents = dict.fromkeys(views, (*shape[:-1], max(shape[-1], 2 * pairs)))
         table = (_like(views["cos"].extents[0], math.prod(shape[:-1])), pairs)
         extents |= {"cos": table, "sin": table}
+        if "positions" in views:
+            is_list = len(views["positions"].extents) == 1
+            extents["positions"] = (shape[problem.token_axis],) if is_list else (*shape[:-1], 1)
+    else:
+        large = views.get("src", problem.dst).extents
+        for name, view in views.items():
+            if view.extents != large[len(large) - len(view.extents) :]:
+                raise Unchecked(f"there is no rule for a smaller {name}")
     return extents
 
 
