@@ -76,7 +76,7 @@ def _unit(views: Iterable[View], axis: int) -> int:
 
 def _along(extent: int, views: Iterable[View], axis: int, least: int, unit: int = 1) -> int:
     whole = _unit(views, axis)
-    return _like(extent, max(least, 2 * whole), math.lcm(unit, whole))
+    return _like(extent, max(least, 2 * whole), whole if whole > least else math.lcm(unit, whole))
 
 
 def _gemm(problem: GemmProblem, growth: int, rows: int) -> Extents:
