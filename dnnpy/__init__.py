@@ -37,11 +37,13 @@ from .primitives.base.primitive import Primitive
 from .primitives.cache_write import CacheWriteDesc
 from .primitives.concat import ConcatDesc, ConcatOrder
 from .primitives.elementwise import BinaryDesc, EltwiseBackwardDesc, EltwiseDesc
+from .primitives.experts import CombineExpertsDesc, SortByExpertDesc
 from .primitives.fc import (
     FullyConnectedBackwardDataDesc,
     FullyConnectedBackwardWeightsDesc,
     FullyConnectedDesc,
 )
+from .primitives.grouped_matmul import GroupedMatmulDesc
 from .primitives.indexed import GatherDesc, ScatterDesc
 from .primitives.matmul import MatmulDesc
 from .primitives.one_shot import matmul
@@ -63,6 +65,7 @@ __all__ = [
     "BinaryDesc",
     "BoundPrimitive",
     "CacheWriteDesc",
+    "CombineExpertsDesc",
     "ConcatDesc",
     "ConcatOrder",
     "DType",
@@ -77,6 +80,7 @@ __all__ = [
     "FullyConnectedBackwardWeightsDesc",
     "FullyConnectedDesc",
     "GatherDesc",
+    "GroupedMatmulDesc",
     "InvalidArguments",
     "KernelCheckWarning",
     "MatmulDesc",
@@ -94,6 +98,7 @@ __all__ = [
     "RopeDesc",
     "ScatterDesc",
     "SoftmaxDesc",
+    "SortByExpertDesc",
     "Stream",
     "TopKDesc",
     "Tuned",

@@ -37,12 +37,20 @@ def epilogue_source(problem: Problem) -> str:
     text += '#include "_codegen/include/results.h"\n'
     if glu := glu_of(problem.post_ops):
         text += (
-            f"#define GLU(gate) {eltwise_call(glu, 'gate')}\n"
+            f"#define GLU(gate, up) {_glu_expression(glu)}\n"
             f"#define ALIGNED_RUNS_OF_4 {problem.dst.is_aligned(-1, 4):d}\n"
             f"typedef {storage_type(problem.dst.dtype)}4 dst_t4;\n"
             '#include "_codegen/include/glu.h"\n'
         )
     return text
+
+
+def _glu_expression(glu: Glu) -> str:
+    """Of the variables `gate` and `up`, which it may change."""
+    limit = real_literal(glu.limit)
+    clips = f"gate = gate > (T){limit} ? (T){limit} : gate, up = CLIP(up, -{limit}, {limit}), "
+    up = f"(up + {real_literal(glu.shift)})" if glu.shift else "up"
+    return f"({clips * math.isfinite(glu.limit)}{eltwise_call(glu, 'gate')} * {up})"
 
 
 def fetching_epilogue_source(problem: Problem) -> str:

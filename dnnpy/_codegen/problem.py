@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import attrs
 
 from .._core.dtypes import DType
-from .._core.extents import RUNTIME, Dims, product
+from .._core.extents import RUNTIME, Dims, ceil_div, product
 from .._core.frozen_map import FrozenMap
 from .._core.memory_desc import MemoryDesc, with_dtype
 from ..attrs.post_ops import PostOp, glu_of
@@ -22,6 +22,7 @@ ROW_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 4096)
 SUPER_SCALES, MINS, CODEBOOK = "super-scales", "mins", "a codebook"
 BLOCK_FEATURES = frozenset((SUPER_SCALES, MINS, CODEBOOK))
 """What a gemm's weights may have beyond a scale and a zero point; see include/dequantize.h."""
+RAGGED = "groups of rows"
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)
@@ -86,6 +87,12 @@ class Problem:
         """What a kernel would overlook unless it was written for it, in words."""
         return frozenset()
 
+    def row_tiles(self, height: int) -> int:
+        """Over all batches. With `offsets`, the most that any values of them give."""
+        if "offsets" not in self.views:
+            return self.batch * ceil_div(self.m, height)
+        return (self.m + min(self.batch, self.m) * (height - 1)) // height
+
     def mergeable_axes(self) -> Dims:
         """Each axis that may merge with the next, if the views allow it."""
         return tuple(range(len(self.dst.extents) - 1))
@@ -149,6 +156,7 @@ class GemmProblem(Problem):
     """`dst[b, m, n] = epilogue(sum over k of src[b, m, k] * weights[b, k, n])`, dequantized.
 
     Views named `src*` run over (batch, M, K), `weights*` over (batch, K, N), the rest as dst.
+    With `offsets`, each row is computed for one batch only; see include/row_tiles.h.
     """
 
     kind = "gemm"
@@ -172,11 +180,20 @@ class GemmProblem(Problem):
     @property
     def rows(self) -> int:
         """M for choosing tiles. A kernel must still be right for every M."""
-        return self.rows_hint if self.m == RUNTIME else self.m
+        if self.m == RUNTIME:
+            return self.rows_hint
+        if not self.is_ragged:
+            return self.m
+        mean = ceil_div(self.m, self.batch or 1)
+        return min(self.m, mean + 2 * math.isqrt(mean))  # Few random groups are longer.
+
+    @property
+    def is_ragged(self) -> bool:
+        return "offsets" in self.views
 
     @property
     def features(self) -> frozenset[str]:
-        return super().features | self.block_features
+        return super().features | self.block_features | frozenset([RAGGED] * self.is_ragged)
 
     @property
     def block_features(self) -> frozenset[str]:
@@ -232,7 +249,7 @@ class GemmProblem(Problem):
         return math.gcd(*map(self.k_group, names))
 
     def mergeable_axes(self) -> Dims:
-        return tuple(range(len(self.dst.extents) - 2))
+        return () if self.is_ragged else tuple(range(len(self.dst.extents) - 2))
 
     def skips_axis(self, name: str, axis: int) -> bool:
         return name.startswith("weights") and axis == len(self.dst.extents) - 2
@@ -249,5 +266,5 @@ class GemmProblem(Problem):
         variant = super().variant_for(actual)
         if self.m != RUNTIME:
             return variant
-        rows = next((rows for rows in ROW_BUCKETS if actual.m <= rows), ROW_BUCKETS[-1])
+        rows = next((rows for rows in ROW_BUCKETS if actual.rows <= rows), ROW_BUCKETS[-1])
         return attrs.evolve(variant, rows_hint=rows)

@@ -158,7 +158,7 @@ class Source(Generic[P]):
             (
                 *(f"#define {name} {value}\n" for name, value in self._constants.items()),
                 f"typedef struct {{ long {', '.join(fields)}; }} CallValues;\n",
-                f"#define PARAMS {', '.join(parameters)}, const CallValues rt\n",
+                f"#define PARAMS {', '.join(parameters)}, CallValues rt\n",
                 f"#define ARGS {', '.join(f'{name}_buffer' for name in self._buffers)}, rt\n",
                 '#include "_codegen/include/types.h"\n',
                 *self._code,

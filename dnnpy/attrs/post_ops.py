@@ -1,5 +1,6 @@
 """Operations fused onto a primitive's result. They run in f32, in order, on the value `x`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -100,15 +101,29 @@ class Glu:
     """`x[j] = alg(x[2j]) * x[2j + 1]` along N, so dst has half the columns of weights and bias.
 
     It is for matmul and fully connected layers, and comes first. `alg`, `alpha` and `beta` are
-    Eltwise's: SwiGLU is `Glu("swish", 1)`.
+    Eltwise's: SwiGLU is `Glu("swish", 1)`. The gate is first capped at `limit`, and the other value
+    clipped to it either way and raised by `shift`. gpt-oss has a limit of 7 and a shift of 1.
     """
 
     alg: str
     alpha: float = attrs.field(eq=_BY_BITS)
     beta: float = attrs.field(eq=_BY_BITS)
+    limit: float
+    shift: float
 
-    def __init__(self, alg: str, alpha: float = 0.0, beta: float = 0.0) -> None:
-        self.__attrs_init__(*attrs.astuple(Eltwise(alg, alpha, beta)))
+    def __init__(
+        self,
+        alg: str,
+        alpha: float = 0.0,
+        beta: float = 0.0,
+        *,
+        limit: float = math.inf,
+        shift: float = 0.0,
+    ) -> None:
+        if (limit := as_real("limit", limit)) < 0:
+            raise InvalidArguments(f"limit={limit} must be at least 0")
+        gate = Eltwise(alg, alpha, beta)
+        self.__attrs_init__(gate.alg, gate.alpha, gate.beta, limit, as_real("shift", shift))
 
 
 PostOp = Eltwise | Binary | Sum | Prelu | Select | Glu

@@ -201,7 +201,7 @@ def test_scaled_bf16_activations_keep_their_digits(stream, rng):
 def test_tiles_fit_their_arrays_and_occupy_the_cores(m, n, batch, cores, width):
     facts = SimpleNamespace(compute_units=cores, vector_width=width)
     blocking = Blocking(height=6, max_rows=192, max_columns=384, depth=256, facts=facts)
-    rows, columns = blocking.tile(SimpleNamespace(m=m, n=n, k=2**16, batch=batch))
+    rows, columns = blocking.tile(SimpleNamespace(m=m, n=n, k=2**16, batch=batch, is_ragged=False))
     assert rows in range(6, 193, 6)
     assert columns in range(4 * width, 385, 4 * width)
     tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)

@@ -191,10 +191,11 @@ def epilogue(x, values, attr):
 def gated(exact, error, glu):
     """The middle and the reach of what a Glu makes of values within `error` of `exact`."""
     near = [exact + side * error for side in np.linspace(-1, 1, 9)]
-    gates = [ELTWISE[glu.alg](x[..., ::2], glu.alpha, glu.beta) for x in near]
+    gates = [ELTWISE[glu.alg](x[..., ::2].clip(max=glu.limit), glu.alpha, glu.beta) for x in near]
     # An activation has the same slack here as it has when it is a post-op.
     gates = [gate + side * (np.abs(gate) * 4e-6 + 2e-6) for gate in gates for side in (-1, 1)]
-    ends = np.stack([gate * x[..., 1::2] for gate in gates for x in (near[0], near[-1])])
+    ups = [x[..., 1::2].clip(-glu.limit, glu.limit) + glu.shift for x in (near[0], near[-1])]
+    ends = np.stack([gate * up for gate in gates for up in ups])
     return (ends.max(axis=0) + ends.min(axis=0)) / 2, np.ptp(ends, axis=0) / 2
 
 

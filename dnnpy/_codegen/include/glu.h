@@ -10,15 +10,16 @@
 
 INLINE dst_t gated_result(PARAMS, real gate, real up, idx b, idx m, idx n) {
     typedef real T;
-    gate += bias_load(b, m, n);
-    return result(GLU(gate) * (up + bias_load(b, m, n + 1)), b, m, n / 2);
+    gate += bias_load(b, m, n), up += bias_load(b, m, n + 1);
+    return result(GLU(gate, up), b, m, n / 2);
 }
 
 // For n a multiple of 8, and n + 8 <= N. The upper lanes repeat the lower, and a GPU's compiler drops them.
 INLINE dst_t4 gated_result4(PARAMS, real8 x, idx b, idx m, idx n) {
     typedef real8 T;
     x += bias_load8(b, m, n);
-    const T gate = x.s02460246, y = GLU(gate) * x.s13571357;
+    T gate = x.s02460246, up = x.s13571357;
+    const T y = GLU(gate, up);
     n = (uidx)n / 2;
     x.s0 = epilogue(ARGS, y.s0, b, m, n);
     x.s1 = epilogue(ARGS, y.s1, b, m, n + 1);
@@ -44,8 +45,8 @@ INLINE void store_gated_upto16(PARAMS, real8 low, real8 high, idx b, idx m, idx 
     typedef real8 T;
     if (N % 16 == 0 || n + 16 <= N) {
         low += bias_load8(b, m, n), high += bias_load8(b, m, n + 8);
-        const T gate = (T)(low.even, high.even);
-        store_result8(GLU(gate) * (T)(low.odd, high.odd), b, m, (idx)((uidx)n / 2));
+        T gate = (T)(low.even, high.even), up = (T)(low.odd, high.odd);
+        store_result8(GLU(gate, up), b, m, (idx)((uidx)n / 2));
         return;
     }
 #pragma unroll 1

@@ -69,7 +69,7 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
     BlockRow src[MAX_M] CACHE_ALIGNED;
     SumsRow sums[MAX_M] CACHE_ALIGNED;
     Panel panel CACHE_ALIGNED;
-    const Tile tile = own_tile(ARGS);
+    ENTER_TILE(tile);
     const int strips = CEIL_DIV(tile.rows, HEIGHT), padded_rows = strips * HEIGHT;
 
     configure_tiles();

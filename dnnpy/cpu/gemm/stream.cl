@@ -142,7 +142,7 @@ CPU_KERNEL void gemm_stream(PARAMS) {
     SrcRow src[MAX_M + HEIGHT - 1] CACHE_ALIGNED;
     SumsRow sums[MAX_M + HEIGHT - 1] CACHE_ALIGNED;
     KGroupTotals totals[MAX_M + HEIGHT - 1];
-    const Tile tile = own_tile(ARGS);
+    ENTER_TILE(tile);
     const int columns = NIBBLE_WORDS ? tile.columns : tile.columns / LANES * LANES;
     int heights[MAX_M], strips = 0, padded_rows = 0;
     ROLLED while (padded_rows < tile.rows)

@@ -5,7 +5,7 @@ from ..._codegen.problem import GemmProblem
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
-from ..._core.extents import RUNTIME, ceil_div
+from ..._core.extents import ceil_div
 from .tiles import (
     WITHIN_BF16,
     Blocking,
@@ -109,8 +109,10 @@ def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:
 def _strip_heights(problem: GemmProblem, tallest: int) -> set[int]:
     """Each height is more code to compile, so a problem gets only those it is likely to use."""
     rows = min(problem.rows, _TILE_ROWS)
-    if problem.m != RUNTIME and problem.m == rows:
+    if problem.m == rows and not problem.is_ragged:
         strips = ceil_div(rows, tallest)
         return {rows // strips, ceil_div(rows, strips)}
     tallest = min(rows, tallest)
+    if problem.is_ragged:
+        return {1, min(2, tallest), min(4, tallest), tallest}
     return set(range(max(tallest - 3, 1), tallest + 1))

@@ -12,6 +12,7 @@
 //   NIBBLE_WORDS     the weights are u4 or s4, packed as `nibble_words` describes
 
 #include "cpu/gemm/lanes.h"
+#include "_codegen/include/row_tiles.h"
 
 #define VECTORS (PANEL / LANES)
 
@@ -103,10 +104,10 @@ typedef union {
     term8 eights[MAX_N / 8];
 } SumsRow;
 
-INLINE Tile own_tile(PARAMS) {
-    const idx m = get_global_id(1) * TILE_M, n = get_global_id(0) * TILE_N;
-    return (Tile){get_global_id(2), m, n, SMALLER(TILE_M, M - m), SMALLER(TILE_N, N - n)};
-}
+#define ENTER_TILE(tile)                                                      \
+    ENTER_ROW_TILE(batch, top, get_global_id(2), get_global_id(1), TILE_M);   \
+    const idx first_column = get_global_id(0) * TILE_N;                       \
+    const Tile tile = {batch, top, first_column, SMALLER(TILE_M, M - top), SMALLER(TILE_N, N - first_column)}
 
 // Where the run of rows that shares row k's scales and zero points ends.
 INLINE idx k_group_end(idx k, idx limit) {

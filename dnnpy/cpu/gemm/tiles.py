@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import attrs
 
 from ..._codegen.kernel import Grid, Kernel, Launch, require
-from ..._codegen.problem import BLOCK_FEATURES, GemmProblem
+from ..._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
 from ..._codegen.source import Source
 from ..._codegen.view import View
 from ..._core.axes import Axis
@@ -34,7 +34,7 @@ _LATENESS = 0.25
 
 class CpuGemm(Kernel[GemmProblem]):
     fuses_glu = True
-    features = BLOCK_FEATURES
+    features = BLOCK_FEATURES | {RAGGED}
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         """Each panel is one run of memory, row by row; 4-bit integers go 8 rows to a word."""
@@ -131,13 +131,16 @@ class Blocking:
 
     def tile(self, problem: GemmProblem) -> Tile:
         m, n, batch = problem.m, problem.n, problem.batch
+        if problem.is_ragged:
+            m, batch = problem.rows, min(batch, m)
         cores = min(self.facts.compute_units, ceil_div(batch * m * n * problem.k, _FEWEST_PRODUCTS))
         step = self.height, panel_columns(self.facts)
         return _fastest_tile(batch, m, n, cores, step, (self.max_rows, self.max_columns))
 
     def grid(self, problem: GemmProblem) -> Grid:
         rows, columns = self.tile(problem)
-        return (ceil_div(problem.n, columns), ceil_div(problem.m, rows), problem.batch), (1, 1, 1)
+        sheets = problem.row_tiles(rows) if problem.is_ragged else problem.batch
+        return (ceil_div(problem.n, columns), problem.row_tiles(rows) // sheets, sheets), (1, 1, 1)
 
     def launch(self, source: Source[GemmProblem], problem: GemmProblem, entry: str) -> Launch:
         source.value("TILE_M", lambda p: self.tile(p)[0], per_call=True)

@@ -7,12 +7,16 @@
 //
 // The includer defines COLUMNS, and `process_chunk(PARAMS, b, m, n)`.
 
+#ifndef SHEETS
+#define SHEETS BATCH
+#endif
+
 INLINE void process_own_chunks(PARAMS) {
     const uidx per_row = CEIL_DIV(COLUMNS, 8);
-    const ulong first = get_global_id(0) * (ulong)SPAN, count = (ulong)BATCH * M * per_row;
+    const ulong first = get_global_id(0) * (ulong)SPAN, count = (ulong)SHEETS * M * per_row;
     if (first >= count) return;
     const ulong row = first / per_row;
-    idx b = BATCH == 1 ? 0 : row / (uidx)M, m = row - (ulong)b * M, chunk = first - row * per_row;
+    idx b = SHEETS == 1 ? 0 : row / (uidx)M, m = row - (ulong)b * M, chunk = first - row * per_row;
 #if SPAN == 1
     process_chunk(ARGS, b, m, chunk * 8);
 #else

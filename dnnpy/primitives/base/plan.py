@@ -60,7 +60,8 @@ def main_part(kernel: Kernel[Any], problem: P) -> P:
         return problem
     if not _leaves_glu(kernel, problem):
         return _unquantized_part(problem)
-    views = {name: view for name, view in problem.views.items() if name.startswith(_OPERANDS)}
+    kept = (*_OPERANDS, "offsets")
+    views = {name: view for name, view in problem.views.items() if name.startswith(kept)}
     views["dst"] = _product_view(problem, written=True)
     return attrs.evolve(problem.with_views(views), post_ops=(), dst_mode="static")
 
@@ -130,8 +131,9 @@ def _product_view(problem: Problem, written: bool) -> View:
 
 
 def _temporary(name: str, problem: Problem, dims: Dims, written: bool) -> View:
-    desc = MemoryDesc(dims, DType.f64 if problem.uses_f64 else DType.f32)
-    return View.of(TEMPORARY_PREFIX + name, desc, written=written)
+    stored = (1, *dims[1:]) if "offsets" in problem.views else dims  # Groups share the rows.
+    desc = MemoryDesc(stored, DType.f64 if problem.uses_f64 else DType.f32)
+    return View.of(TEMPORARY_PREFIX + name, desc, dims, written=written)
 
 
 def _leaves_glu(kernel: Kernel[Any], problem: Problem) -> bool:

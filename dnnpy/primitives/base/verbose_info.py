@@ -78,6 +78,8 @@ def _quant_text(name: str, quant: Quant) -> str:
 def _post_op_text(post_op: PostOp) -> str:
     if isinstance(post_op, Eltwise | Glu):
         numbers = f":{post_op.alpha:g}:{post_op.beta:g}".removesuffix(":0").removesuffix(":0")
+        if isinstance(post_op, Glu) and post_op != Glu(post_op.alg, post_op.alpha, post_op.beta):
+            numbers = f":{post_op.alpha:g}:{post_op.beta:g}:{post_op.limit:g}:{post_op.shift:g}"
         return f"{'glu' if isinstance(post_op, Glu) else 'eltwise'}_{post_op.alg}{numbers}"
     if isinstance(post_op, Binary):
         desc = post_op.desc

@@ -94,7 +94,7 @@ def chunks_per_item(facts: DeviceFacts) -> int:
 
 
 def chunk_grid(problem: Problem, columns: int, facts: DeviceFacts) -> Grid:
-    chunks = problem.batch * problem.m * ceil_div(columns, 8)
+    chunks = problem.row_tiles(1) * ceil_div(columns, 8)
     if facts.kind == "cpu":
         return (ceil_div(chunks, _CHUNKS_PER_CPU_ITEM),), (1,)
     return flat_grid(chunks, facts)

@@ -12,6 +12,8 @@
 //   UNROLLS        whether the loops marked UNROLLED are
 //   THREAD_WIDTH   an attribute that limits the work-items in a hardware thread, or nothing
 
+#include "_codegen/include/row_tiles.h"
+
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 typedef SUM_TYPE sum_t;

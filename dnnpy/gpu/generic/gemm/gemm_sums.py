@@ -118,7 +118,8 @@ class Split:
     """A share is a multiple of this."""
 
     def length(self, problem: GemmProblem) -> int:
-        return round_up(ceil_div(typical(problem.k), self.count(problem)), self.granule)
+        count = 1 if problem.is_ragged else self.count(problem)
+        return round_up(ceil_div(typical(problem.k), count), self.granule)
 
     def shares(self, problem: GemmProblem) -> int:
         return ceil_div(typical(problem.k), self.length(problem))
@@ -159,7 +160,7 @@ class GemmSource(Source[GemmProblem]):
     def launches(
         self, entry: str, threads: int, tiles: Callable[[GemmProblem], int], split: Split
     ) -> list[Launch]:
-        """Runs `entry`.cl with a work-group for each batch, tile and share of K."""
+        """Runs `entry`.cl with a work-group for each tile, of all batches, and share of K."""
         path, shares = (
             f"gpu/generic/gemm/{entry.removeprefix('gemm_')}.cl",
             split.shares(self._problem),
@@ -167,9 +168,7 @@ class GemmSource(Source[GemmProblem]):
         self.define(THREADS=threads, SPLITS_K=shares > 1)
         if shares == 1:
             self.define(SPLIT_LENGTH="K")
-            return [
-                self.launch(path, entry, lambda p: ((p.batch * tiles(p) * threads,), (threads,)))
-            ]
+            return [self.launch(path, entry, lambda p: ((tiles(p) * threads,), (threads,)))]
 
         adders = min(power_of_two_above(ceil_div(shares, 8)), threads)
         added = max(1, min(_ADDING_THREADS, threads) // adders)
@@ -180,7 +179,7 @@ class GemmSource(Source[GemmProblem]):
         )
 
         def grid(p: GemmProblem) -> Grid:
-            return (p.batch * tiles(p) * split.shares(p) * threads,), (threads,)
+            return (tiles(p) * split.shares(p) * threads,), (threads,)
 
         def adding_grid(p: GemmProblem) -> Grid:
             return (round_up(p.batch * p.m * p.n, added) * adders,), (added * adders,)

@@ -184,10 +184,11 @@ kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ge
     local total_t shares[K_LANES][RESULTS + 1];
     const uint id = get_local_id(0), column_lane = id / NEAR_LANES % COLUMN_LANES;
     const uint k_lane = id / (NEAR_LANES * COLUMN_LANES) * NEAR_LANES + id % NEAR_LANES;
-    const uint row_tiles = CEIL_DIV((uint)ALL_ROWS, ROWS), column_tiles = CEIL_DIV((uint)ALL_COLUMNS, WIDTH);
+    const uint row_tiles = SWAPPED ? CEIL_DIV((uint)N, ROWS) : TILES_PER_SHEET(ROWS);
+    const uint column_tiles = CEIL_DIV((uint)ALL_COLUMNS, WIDTH);
     const uint tile = get_group_id(0) / row_tiles, sheet = tile / column_tiles, split = sheet % SPLITS;
-    const idx row = get_group_id(0) % row_tiles * ROWS, first_column = tile % column_tiles * WIDTH;
-    const idx b = sheet / SPLITS, column = first_column + column_lane * COLUMNS;
+    ENTER_ROW_TILE(b, row, sheet / SPLITS, get_group_id(0) % row_tiles, ROWS);
+    const idx first_column = tile % column_tiles * WIDTH, column = first_column + column_lane * COLUMNS;
 
     total_t totals[ROWS][COLUMNS];
     UNROLLED for (int v = 0; v < ROWS; v++)

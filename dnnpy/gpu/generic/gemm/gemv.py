@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import attrs
 
 from ...._codegen.kernel import MAX_GROUPS, Kernel, Launch, require
-from ...._codegen.problem import BLOCK_FEATURES, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, ceil_div, is_multiple
@@ -54,7 +54,7 @@ class Shape:
 
 class Gemv(Kernel[GemmProblem]):
     name = "generic:gemm:gemv"
-    features = BLOCK_FEATURES
+    features = BLOCK_FEATURES | {RAGGED}
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return gemm_sums.k_contiguous_weights(problem)
@@ -69,7 +69,7 @@ class Gemv(Kernel[GemmProblem]):
         require(shape.span <= _LONGEST_SPAN, f"groups of {shape.span} along K are too long")
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if min(problem.rows, typical(problem.n)) > MOST_ROWS:
+        if problem.rows > MOST_ROWS and (problem.is_ragged or typical(problem.n) > MOST_ROWS):
             return f"M = {problem.rows} and N = {problem.n!r} are both above {MOST_ROWS}"
         return None
 
@@ -104,7 +104,12 @@ class Gemv(Kernel[GemmProblem]):
             wanted = shape.groups_wanted // (typical_batch(p) * shape.tiles(p))
             return max(1, min(wanted, typical(p.k) // (2 * turn)))
 
-        return source.launches("gemv", shape.threads, shape.tiles, Split(shares, turn))
+        def tiles(p: GemmProblem) -> int:
+            if shape.swapped:
+                return p.batch * shape.tiles(p)
+            return p.row_tiles(shape.rows) * ceil_div(p.n, shape.columns * shape.column_lanes)
+
+        return source.launches("gemv", shape.threads, tiles, Split(shares, turn))
 
 
 class Dot(Gemv):
@@ -156,7 +161,7 @@ def _span(problem: GemmProblem, wanted: int) -> int:
 
 
 def _gemv_shape(problem: GemmProblem, facts: DeviceFacts) -> Shape:
-    swapped = typical(problem.n) < problem.rows
+    swapped = typical(problem.n) < problem.rows and not problem.is_ragged
     mat = "src" if swapped else "weights"
     all_rows, all_columns = _rows_and_columns(problem, swapped)
     bits, k = problem.views[mat].dtype.bits, typical(problem.k)

@@ -4,6 +4,7 @@
 // on its own, exactly if the operands are integers, and then scaled.
 
 #include "_codegen/include/dequantize.h"
+#include "_codegen/include/row_tiles.h"
 
 #if SUMS_INTEGERS
 typedef long sum_t;
@@ -16,7 +17,13 @@ typedef real sum_t;
 kernel void gemm_ref(PARAMS) {
     const long item = get_global_id(0);
     if (item >= (long)BATCH * M * N) return;
-    const idx n = item % N, m = item / N % M, b = item / N / M;
+    const idx n = item % N, m = item / N % M;
+#if HAS_offsets
+    const idx b = group_of_row(ARGS, m);
+    if (item >= (long)M * N || b == BATCH) return;
+#else
+    const idx b = item / N / M;
+#endif
 
     real sum = 0;
     long exact_sum = 0;

@@ -1,14 +1,14 @@
 """The gemm that accepts everything."""
 
 from ...._codegen.kernel import Kernel, Launch, flat_grid
-from ...._codegen.problem import BLOCK_FEATURES, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 
 
 class GemmRef(Kernel[GemmProblem]):
     name = "generic:gemm:ref"
-    features = BLOCK_FEATURES
+    features = BLOCK_FEATURES | {RAGGED}
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)
@@ -17,6 +17,6 @@ class GemmRef(Kernel[GemmProblem]):
             source.launch(
                 "gpu/generic/gemm/ref.cl",
                 "gemm_ref",
-                lambda p: flat_grid(p.batch * p.m * p.n, facts),
+                lambda p: flat_grid(p.row_tiles(1) * p.n, facts),
             )
         ]

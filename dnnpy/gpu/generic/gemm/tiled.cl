@@ -120,10 +120,10 @@ kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ge
     // Pairs of work-items share their columns, which halves the reads of local memory.
     const uint id = get_local_id(0);
     const uint row = (id / (2 * LANES_N) * 2 + id % 2) * ITEM_M, column = id / 2 % LANES_N * 8;
-    const uint tiles_m = CEIL_DIV((uint)M, TILE_M), tiles_n = CEIL_DIV((uint)N, TILE_N);
+    const uint tiles_m = TILES_PER_SHEET(TILE_M), tiles_n = CEIL_DIV((uint)N, TILE_N);
     const uint tile = get_group_id(0) / tiles_m, sheet = tile / tiles_n, split = sheet % SPLITS;
-    const idx m0 = get_group_id(0) % tiles_m * TILE_M, n0 = tile % tiles_n * TILE_N;
-    const idx b = sheet / SPLITS, m = m0 + row, n = n0 + column;
+    ENTER_ROW_TILE(b, m0, sheet / SPLITS, get_group_id(0) % tiles_m, TILE_M);
+    const idx n0 = tile % tiles_n * TILE_N, m = m0 + row, n = n0 + column;
     const idx first_k = split * SPLIT_LENGTH, last_k = first_k + min((idx)SPLIT_LENGTH, K - first_k);
 
     sum8 sums[ITEM_M];

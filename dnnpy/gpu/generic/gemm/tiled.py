@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...._codegen.kernel import Launch, require
-from ...._codegen.problem import BLOCK_FEATURES, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import ceil_div, is_multiple
@@ -48,7 +48,7 @@ TILES = {
 
 class GemmTiled(TunableGemm[Tile]):
     name = "generic:gemm:tiled"
-    features = BLOCK_FEATURES
+    features = BLOCK_FEATURES | {RAGGED}
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return gemm_sums.k_contiguous_weights(problem)
@@ -59,6 +59,8 @@ class GemmTiled(TunableGemm[Tile]):
             f"no tile fits work-groups of {facts.max_work_group} with {facts.local_memory} bytes "
             "of local memory",
         )
+        is_by_rows = gemm_sums.lies_along_k(problem, "src")
+        require(is_by_rows or not problem.is_ragged, "groups of rows need a row-major src")
 
     def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> list[Tile]:
         return sorted(_fitting_tiles(problem, facts), key=lambda tile: _cost(tile, problem, facts))
@@ -85,7 +87,11 @@ class GemmTiled(TunableGemm[Tile]):
             IN_K_GROUPS=k_group > 0,
             EVEN_DEPTH=divides_k(tile.depth),
         )
-        return source.launches("gemm_tiled", tile.threads, tile.count, _split(tile, problem, facts))
+
+        def tiles(p: GemmProblem) -> int:
+            return p.row_tiles(tile.m) * ceil_div(p.n, tile.n)
+
+        return source.launches("gemm_tiled", tile.threads, tiles, _split(tile, problem, facts))
 
 
 def _k_group(problem: GemmProblem) -> int:

@@ -34,6 +34,9 @@
 kernel __attribute__((reqd_work_group_size(SLICES * COLUMNS, 1, 1))) void decode(PARAMS) {
     local SliceMemory shared[SLICES] __attribute__((aligned(128)));
     const Work work = find_work(ARGS);
+#if HAS_offsets
+    if (work.m >= (rt.m = work.end_row)) return;
+#endif
     float sums[FRAGMENTS][8] = {};
     mainloop(ARGS, sums, work, shared[work.slice].tokens);
     finish_tile(ARGS, sums, shared, work);

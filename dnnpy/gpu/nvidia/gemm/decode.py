@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ...._codegen.kernel import Grid, Launch, require
-from ...._codegen.problem import GemmProblem
+from ...._codegen.problem import RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
@@ -21,6 +21,7 @@ _HEAD_START = 1.0
 class MmaDecode(TunableGemm[DecodeTile]):
     name = "nvidia:gemm:mma_decode"
     fuses_glu = True
+    features = frozenset((RAGGED,))
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return packed.preferred_layouts(problem) if facts.nvidia_sm else {}
@@ -77,7 +78,8 @@ class MmaDecode(TunableGemm[DecodeTile]):
             )
 
         def grid(p: GemmProblem) -> Grid:
-            return (tile.groups(p.batch, p.m, p.n) * tile.threads,), (tile.threads,)
+            groups = tile.groups(p.row_tiles(8 * tile.fragments), 1, p.n)
+            return (groups * tile.threads,), (tile.threads,)
 
         # Only sm_90a may declare more than 48 KB of shared memory.
         edits = (ptx_edits.resident(tile.resident), *[ptx_edits.SM90A] * tile.shares_tokens)

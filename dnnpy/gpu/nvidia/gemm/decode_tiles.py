@@ -155,7 +155,7 @@ def _is_one_wave(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> 
 
 def _can_split(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bool:
     """In every call, all parts must run at once."""
-    if problem.batch == RUNTIME or problem.rows >= ROW_BUCKETS[-1]:
+    if problem.is_ragged or problem.batch == RUNTIME or problem.rows >= ROW_BUCKETS[-1]:
         return False  # Nothing bounds the size of a call.
     is_long = problem.k >= 256 * tile.splits
     return is_long and _is_one_wave(problem, facts, tile)

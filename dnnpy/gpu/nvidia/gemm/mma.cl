@@ -32,7 +32,11 @@
 
 kernel __attribute__((reqd_work_group_size(32 * WARPS, 1, 1))) void mma_gemm(PARAMS) {
     local uchar stages[STAGES * STAGE_BYTES] __attribute__((aligned(128)));
-    const Work work = find_work(ARGS, get_group_id(0));
+    const int count = WORK_COUNT;
+#if HAS_offsets
+    if (get_group_id(0) >= count) return;
+#endif
+    const Work work = find_work(ARGS, get_group_id(0), count);
     sum_t sums[HIGH * WIDE * 8] = {};
     mainloop(ARGS, sums, shared_address(stages), work);
 

@@ -70,8 +70,8 @@ def choose_operands(problem: GemmProblem, facts: DeviceFacts, has_fp8: bool) -> 
     if packed.is_packed(problem) and problem.k_common_group % packed.UNIT == 0:
         weights = Operand("weights", weights_type)
         return Operands(_operand(problem, "src", src_type, may_transpose=False), weights, True)
-    src, weights = _operand(problem, "src", src_type), _operand(problem, "weights", weights_type)
-    return Operands(src, weights, False)
+    src = _operand(problem, "src", src_type, may_transpose=not problem.is_ragged)
+    return Operands(src, _operand(problem, "weights", weights_type), False)
 
 
 def _operand_types(problem: GemmProblem, has_fp8: bool) -> tuple[DType, DType]:

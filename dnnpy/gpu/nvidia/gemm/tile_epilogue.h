@@ -109,6 +109,9 @@ INLINE void fetch_chunk(PARAMS, Sides sides[RUNS_PER_CHUNK], Work work, int top,
 
 // `corner` is the first element of warp number `warp`, of WARPS that hold sums.
 INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work work, int warp, int2 corner) {
+#if HAS_offsets
+    rt.m = work.end;
+#endif
     if (corner.x >= M || corner.y >= N) return;
     const int slot = work.slot * WARPS + warp;
     global sum_t4* parts = (global sum_t4*)partial_ptr + slot * SPLITS * RUNS * 64 + get_local_id(0) % 32;

@@ -6,12 +6,12 @@ from typing import ClassVar
 
 from ...._codegen.epilogue import fetching_epilogue_source
 from ...._codegen.kernel import Launch
-from ...._codegen.problem import GemmProblem
+from ...._codegen.problem import RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
-from ...._core.extents import RUNTIME, round_up
+from ...._core.extents import RUNTIME, ceil_div, round_up
 from ...._core.memory_desc import MemoryDesc
 from . import packed, tiles
 from .operands import Operands, choose_operands, declare_operands
@@ -25,6 +25,7 @@ _WORDS_PER_SPLIT_TILE = 8 * 8**2
 
 class TiledKernel(TunableGemm[Tile]):
     fuses_glu = True
+    features = frozenset((RAGGED,))
     has_fp8: ClassVar[bool]
     groups_per_unit: ClassVar[int]
     """How many work-groups share a multiprocessor."""
@@ -44,7 +45,7 @@ class TiledKernel(TunableGemm[Tile]):
         choose_operands(problem, facts, self.has_fp8)
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if problem.rows <= _FEW_ROWS:
+        if problem.rows <= _FEW_ROWS and not problem.is_ragged:
             return f"M={problem.rows} would leave its tiles nearly empty"
         if problem.n != RUNTIME and problem.n < _FEW_ROWS:
             return f"N={problem.n} would leave its tiles nearly empty"
@@ -68,6 +69,8 @@ def declare_tiles(
     """Returns how many work items a call has. `resident` work-groups can run at once."""
 
     def schedule(p: GemmProblem) -> Schedule:
+        if p.is_ragged:
+            return Schedule(p.row_tiles(tile.m) * ceil_div(p.n, tile.n), 0, 1)
         return tile.schedule(p.batch, p.m, p.n, p.k * operands.element_bytes, resident)
 
     declare_operands(source, problem, operands)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...._codegen.problem import GemmProblem
 from ...._core.device_facts import DeviceFacts
-from ...._core.extents import RUNTIME, ceil_div
+from ...._core.extents import RUNTIME, Dims, ceil_div
 
 HOPPER_SHARED_BYTES = 225 * 1024
 """Of 227 KB, since aligning an array can take one more, and wgmma's barriers part of another."""
@@ -119,16 +119,24 @@ def ranked(
 ) -> Mapping[Tile, float]:
     """The tiles with their estimated times, fastest first."""
     batch, m, k, n = likely_extents(problem)
-    return _ranked(shapes, batch, m, n, k * element_bytes, resident, reading_time(problem, facts))
+    reading, splits = reading_time(problem, facts), (1,) if problem.is_ragged else (1, 2, 4, 8)
+    return _ranked(shapes, splits, batch, m, n, k * element_bytes, resident, reading)
 
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(
-    shapes: Shapes, batch: int, m: int, n: int, k_bytes: int, resident: int, reading: float
+    shapes: Shapes,
+    splits: Dims,
+    batch: int,
+    m: int,
+    n: int,
+    k_bytes: int,
+    resident: int,
+    reading: float,
 ) -> Mapping[Tile, float]:
     times: dict[tuple[Shape, Schedule], tuple[float, Tile]] = {}
     for shape in shapes:
-        for max_splits in (1, 2, 4, 8):
+        for max_splits in splits:
             tile = Tile(shape.m, shape.n, shape.k_bytes, max_splits)
             schedule = tile.schedule(batch, m, n, k_bytes, resident)
             waves, is_split = ceil_div(schedule.whole_tiles, resident), bool(schedule.split_tiles)
@@ -141,7 +149,10 @@ def _ranked(
 def likely_extents(problem: GemmProblem) -> tuple[int, int, int, int]:
     """The batch, M, K and N that tiles are chosen for."""
     k, n = (_UNKNOWN_EXTENT if extent == RUNTIME else extent for extent in (problem.k, problem.n))
-    return 1 if problem.batch == RUNTIME else problem.batch, problem.rows, k, n
+    batch = 1 if problem.batch == RUNTIME else problem.batch
+    if problem.is_ragged and problem.m != RUNTIME:
+        batch = min(batch, problem.m)
+    return batch, problem.rows, k, n
 
 
 def reading_time(problem: GemmProblem, facts: DeviceFacts) -> float:

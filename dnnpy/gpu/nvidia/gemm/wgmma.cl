@@ -31,12 +31,12 @@
 #define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
 
 // Three warpgroups share 504 registers. The first needs more to load several rounds of scales at once
-// (wgmma_loader.h), or those of a ragged N one by one.
+// (wgmma_loader.h), or those of a ragged N one by one, or to look for its group as well.
 #define GATHERS_ROUNDS (SCALE_BYTES > 2048 && SUM_COUNT <= 64 && !RAGGED_SCALES)
 #if GATHERS_ROUNDS
 #define FILLING_REGISTERS 120
 #define SUMMING_REGISTERS 192
-#elif RAGGED_SCALES
+#elif RAGGED_SCALES || (HAS_offsets && PACKED)
 #define FILLING_REGISTERS 56
 #define SUMMING_REGISTERS 224
 #else
@@ -61,7 +61,7 @@ INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int
 
 INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
     FOR_EACH_WORK(index) {
-        const Work work = find_work(ARGS, index);
+        const Work work = find_work(ARGS, index, count);
         sum_t sums[SUM_COUNT] = {};
         mainloop(sums, &ring, work, warp);
         finish_tile(ARGS, sums, staging, work, warp,
@@ -74,6 +74,9 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
     const int warp = warp_index();
     // Without `uniform`, the compiler works the address out in every stage, from a slow special register.
     Ring ring = {uniform(shared_address(stages)), 0, 0};
+#if HAS_offsets
+    if (get_group_id(0) >= WORK_COUNT) return;  // Or its warps would wait for each other's set-up.
+#endif
     global uchar* maps = maps_ptr + (-(size_t)maps_ptr & 127) + get_group_id(0) * 512;
 
     if (warp < 4) {

@@ -9,7 +9,11 @@
 enum { A_MAP, B_MAP, A_EDGE_MAP, B_EDGE_MAP };
 #define A_GRAIN (A_TRANSPOSED ? 64 : 1)
 #define B_GRAIN (PACKED ? 32 : B_TRANSPOSED ? 64 : 1)
+#if HAS_offsets  // A tile may start at any row, so no one box fits the edge.
+#define copied_rows(m) TILE_M
+#else
 #define copied_rows(m) min(TILE_M, CEIL_DIV(M - (m), A_GRAIN) * A_GRAIN)
+#endif
 #define copied_columns(n) min(TILE_N, CEIL_DIV(N - (n), B_GRAIN) * B_GRAIN)
 #define a_map(rows) (!A_TRANSPOSED && (rows) < TILE_M ? A_EDGE_MAP : A_MAP)
 #define b_map(columns) ((PACKED || !B_TRANSPOSED) && (columns) < TILE_N ? B_EDGE_MAP : B_MAP)
@@ -84,7 +88,7 @@ INLINE void copy_stages(PARAMS, Ring* ring, global const uchar* maps, uint* acqu
 INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
     uint acquired = 0;
     FOR_EACH_WORK(index) {
-        const Work work = find_work(ARGS, index);
+        const Work work = find_work(ARGS, index, count);
         if (index == get_group_id(0)) await_setup();
         if (get_local_id(0) == 0) copy_stages(ARGS, &ring, maps, &acquired, work);
     }
@@ -105,7 +109,7 @@ INLINE void copy_operands(PARAMS, Ring ring, global const uchar* maps) {
 INLINE void prepare_scales(PARAMS, Ring ring, int turn) {
     const int lane = get_local_id(0) % 32;
     FOR_EACH_WORK(index) {
-        const Work work = find_work(ARGS, index);
+        const Work work = find_work(ARGS, index, count);
         if (index == get_group_id(0)) await_setup();
         NO_UNROLL for (int step = work.first_step; step < work.end_step; step++, advance(&ring)) {
             turn = turn == 2 ? 0 : turn + 1;

@@ -42,6 +42,8 @@ def _values(problem: Problem, name: str, shape: tuple[int, ...], rng: np.random.
         return np.maximum(1, capacity - 3 - 37 * np.arange(shape[0]))
     if name == "query_offsets":
         return np.linspace(0, problem.m, shape[0]).astype(int)
+    if name == "offsets":
+        return np.linspace(0, problem.m, shape[0] + 1)[1:].astype(int)
     if name == "dropout_probability":
         return np.full(shape, 0.5)
     if name.endswith(("mask", "cond")) and dtype.is_integer:

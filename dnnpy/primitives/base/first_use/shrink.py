@@ -99,6 +99,8 @@ def _gemm(problem: GemmProblem, growth: int, rows: int) -> Extents:
             return (*batch, m, k)
         if name.startswith("weights"):
             return (*batch, k, n)
+        if name == "offsets":
+            return batch
         if len(view.extents) != len(problem.dst.extents):
             return view.extents
         is_halved = name != "bias" and problem.n != problem.dst.extents[-1]

@@ -1,0 +1,1 @@
+"""Routing for a mixture of experts."""
