@@ -46,6 +46,9 @@ def descriptors(engine):
         (dnn.AttentionDesc, *[MemoryDesc((1, 1, 4, 4), "f32")] * 4),
         (dnn.CacheWriteDesc, *[MemoryDesc((4, 1, 1, 4), "f32")] * 4, indices),
         (dnn.TopKDesc, row, indices, row),
+        (dnn.GroupedMatmulDesc, SQUARE, MemoryDesc((4, 4, 4), "f32"), SQUARE, SQUARE),
+        (dnn.SortByExpertDesc, SQUARE, MemoryDesc((4, 1), "s32"), SQUARE, indices),
+        (dnn.CombineExpertsDesc, SQUARE, MemoryDesc((4, 2), "s32"), half, SQUARE),
         (dnn.GatherDesc, SQUARE, indices, SQUARE),
         (dnn.ScatterDesc, SQUARE, indices, SQUARE),
     ):

@@ -64,6 +64,12 @@ def gemms():
     yield matmul(3, 35, 7, "bf16:s4:f32", attr=attr(**grouped(16, "s8")))
     yield matmul(5, 27, 17, "u8:s8:s32", "ab:any:aB8b")
     yield matmul(1, 531, 3, "f32:f32:f32")
+    experts = {
+        "weights": Desc((len(INDICES), 9, 11), "f16"),
+        "bias": Desc((len(INDICES), 11), "f32"),
+    }
+    ends = {"src": Desc((3, 9), "f16"), "dst": Desc((3, 11), "f16")}
+    yield partial(dnn.GroupedMatmulDesc, **experts, **ends)
 
 
 def others():
@@ -86,6 +92,10 @@ def others():
     yield partial(dnn.GatherDesc, src=rows, indices=indices, dst=picked)
     yield partial(dnn.ScatterDesc, src=picked, indices=indices, dst=rows)
     yield partial(dnn.RopeDesc, src=Desc((5, 40), "f16"), cos=table, sin=table, positions=indices)
+    column, offsets = Desc((len(INDICES), 1), "s32"), Desc((3,), "s32")
+    yield partial(dnn.SortByExpertDesc, src=picked, indices=column, dst=picked, offsets=offsets)
+    shares = Desc(column.dims, "f32")
+    yield partial(dnn.CombineExpertsDesc, src=rows, positions=column, weights=shares, dst=picked)
     gate = attr(post_ops=[Glu("swish", 1)])
     yield matmul(3, 5, 22, "f32:f32:f32", dst=Desc((3, 11), "f32"), attr=gate, impl="ref")
     yield partial(dnn.TopKDesc, src=picked, indices=Desc((5, 3), "s32"), values=Desc((5, 3), "f16"))
@@ -131,7 +141,10 @@ def simulator(**facts):
 
 def run(stream, pd):
     values = random_arguments(np.random.default_rng(0), pd.args)
-    values |= {name: INDICES for name in {"indices", "positions"} & values.keys() - set(pd.outputs)}
+    for name in {"indices", "positions", "offsets"} & values.keys() - set(pd.outputs):
+        values[name] = np.reshape(
+            sorted(INDICES) if name == "offsets" else INDICES, values[name].shape
+        )
     if isinstance(pd, dnn.CacheWriteDesc):
         values |= {name: array for name, array in PAGING.items() if name in values}
     elif "block_table" in values:
