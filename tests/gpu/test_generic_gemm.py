@@ -253,3 +253,14 @@ def test_plain_layouts_do_not_spill_on_intel_gpus(engine, device, impl, m, types
     pd = dnn.MatmulDesc(ocloc.pretend(engine, ocloc.GPUS[device]), **arguments)
     assert pd.impl == impl
     ocloc.check_compiles_without_spills(pd)
+
+
+@pytest.mark.parametrize(
+    ("m", "tags", "impl"), [(1, "ab:ba:ab", GEMV), (3, "ab:ab:ab", GEMV), (40, "ab:ba:ab", TILED)]
+)
+@pytest.mark.parametrize("has_codebook", [False, True])
+def test_block_formats_with_k_shared_between_work_groups(gpu, rng, m, tags, impl, has_codebook):
+    groups, blocks = ({"weights": Quant(3, (size, 1), t)} for size, t in [(32, "u8"), (256, "f16")])
+    codebooks = {"weights": rng.normal(size=16)} if has_codebook else None
+    attr = Attr(groups, super_scales=blocks, mins=groups, super_mins=blocks, codebooks=codebooks)
+    check(gpu, rng, impl, problem(m, 8192, 24, "f32:u4:f32", tags, attr=attr))
