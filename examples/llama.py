@@ -16,6 +16,7 @@ import numpy as np
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, MemoryDesc
+from dnnpy.checkpoints import Checkpoint
 from dnnpy.post_ops import Glu, Sum
 
 sys.path.insert(0, str(Path(__file__).parent))  # runpy does not, as python does for a script.
@@ -25,7 +26,6 @@ from llama_files import (
     head_name,
     join,
     model_folder,
-    open_checkpoint,
     read_config,
     read_embeddings,
     read_layer,
@@ -252,6 +252,10 @@ class Llama:
             if not np.isfinite(self.best.numpy()).all():
                 raise ValueError(f"the logits are not finite, with activations in {self.dtype}")
             yield self.tokens.numpy()[:, 0].tolist()
+
+
+def open_checkpoint(path):
+    return Checkpoint(path, None if path.is_dir() else {"transformers_names": True})
 
 
 def run(options):

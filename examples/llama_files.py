@@ -68,10 +68,6 @@ def model_folder(name: str) -> Path:
         ) from None
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    return Checkpoint(path, None if path.is_dir() else {"transformers_names": True})
-
-
 def read_tokenizer(path: Path) -> Any:
     from tokenizers import Tokenizer
 
