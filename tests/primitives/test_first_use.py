@@ -311,6 +311,7 @@ def large_problems():
     yield made(dnn.GatherDesc, Desc((50021, 999), "f16"), Desc((RUNTIME,), "s32"), rows_of(999))
     yield made(dnn.ScatterDesc, rows_of(999), Desc((RUNTIME,), "s32"), Desc((5000, 999), "f16"))
     yield made(dnn.RopeDesc, Desc((9, 32, RUNTIME, 80), "f16"), table, table)
+    yield made(dnn.TopKDesc, rows_of(RUNTIME), Desc((RUNTIME, RUNTIME), "s32"))
     heads = Desc((9, 32, 700, 64), "f16")
     for dims in ((700,), (9, 1, 700, 1)):
         yield made(dnn.RopeDesc, heads, table, table, positions=Desc(dims, "s32"))

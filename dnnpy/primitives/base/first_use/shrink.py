@@ -176,8 +176,9 @@ def _same_shapes(problem: Problem, growth: int) -> Extents:
     shape = _shape(problem, views.get(walked, problem.dst), growth)
     extents = {name: shape[len(shape) - len(view.extents) :] for name, view in views.items()}
     if isinstance(problem, TopKProblem):
-        extents = {name: (*shape[:-1], problem.k) for name in views}
-        extents["src"] = (*shape[:-1], max(shape[-1], problem.k))
+        k = min(8, shape[-1]) if problem.k == RUNTIME else problem.k
+        extents = dict.fromkeys(views, (*shape[:-1], k))
+        extents["src"] = (*shape[:-1], max(shape[-1], k))
     elif isinstance(problem, IndexedProblem):
         indexed = list(shape)
         indexed[problem.axis] = _like(views[problem.indexed].extents[problem.axis], 2 * max(shape))
