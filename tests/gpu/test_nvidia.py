@@ -3,8 +3,8 @@
 import attrs
 import numpy as np
 import pytest
-from harness import check_matmul, execute, random_arguments
-from nvidia_cases import CASES, PACKED, dense, fused, gated, quantized
+from harness import check_matmul, dequantized, execute, random_arguments
+from nvidia_cases import CASES, PACKED, blocks, dense, fp8_blocks, fused, gated, quantized
 
 import dnnpy as dnn
 from dnnpy._core.frozen_map import FrozenMap
@@ -50,6 +50,8 @@ def test_tiled(gpu_stream, rng, name, impl):
         ("mma_decode", dense(9, 2200, 300, tags=(None, "ba", None))),
         ("mma_decode", gated(quantized(5, 2200, 5004, tag="any"))),
         ("mma_decode", gated(quantized(27, 2200, 320, tag="any"))),
+        ("mma_decode", blocks(13, 2304, 300, "bf16", "q2_k")),
+        ("wgmma", blocks(270, 768, 304, "bf16", "q2_k")),
         ("mma", gated(quantized(150, 2200, 304))),
         ("wgmma", gated(quantized(270, 2200, 304, tag="any"))),
         ("wgmma", gated(dense(150, 2200, 300))),
@@ -135,3 +137,23 @@ def test_native_fp8_is_exact_on_small_integers(gpu_stream, rng, accumulation):
 def test_relaxed_fp8_adds_up_its_stages_in_f32(gpu_stream, rng, n):
     """128 of these products fit the 14 bits of the tensor cores, but the whole sum needs 16."""
     check_fp8_is_exact(gpu_stream, rng, (1500, 4100, n), "relaxed", 0, 8)
+
+
+@pytest.mark.parametrize("dims", [(3, 400, 264), (300, 1024, 2100), (1500, 384, 2816)])
+def test_fp8_blocks_scale_each_stage(gpu_stream, rng, dims):
+    pd = describe(gpu_stream, fp8_blocks(*dims), "wgmma")
+    values = {name: rng.integers(-4, 5, desc.dims) * 1.0 for name, desc in pd.args.items()}
+    values |= {name: 2 ** (values[name] // 2) for name in ("src_scales", "weights_scales")}
+    expected = dequantized(values, pd.attr, "src") @ dequantized(values, pd.attr, "weights")
+    np.testing.assert_array_equal(execute(pd, gpu_stream, values)["dst"], expected)
+
+
+@pytest.mark.parametrize("impl", ["mma_decode", "wgmma"])
+@pytest.mark.parametrize("src", ["f16", "bf16"])
+@pytest.mark.parametrize("weights", ["f8_e4m3", "f8_e5m2"])
+def test_every_fp8_weight_is_decoded(gpu_stream, impl, src, weights):
+    pd = describe(gpu_stream, dense(1, 8, 256, f"{src}:{weights}:f32", (None, "any", None)), impl)
+    codes = np.zeros((8, 256))
+    codes[3] = np.arange(256, dtype=np.uint8).view(dnn.DType(weights).numpy)
+    result = execute(pd, gpu_stream, {"src": np.ones((1, 8)), "weights": codes})["dst"]
+    np.testing.assert_array_equal(result[0], codes[3])

@@ -126,6 +126,11 @@ ASSEMBLED = [
     (80, "mma", "f16 gated"),
     (90, "wgmma", "u4 gated prompt"),
     (90, "wgmma", "s8 gated ragged"),
+    (90, "mma_decode", "q4_k"),
+    (80, "mma_decode", "nvfp4"),
+    (89, "mma", "nf4 prompt"),
+    (90, "wgmma", "q4_k prompt"),
+    (90, "wgmma", "e4m3 weights, bf16"),
 ]
 
 

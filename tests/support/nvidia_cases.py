@@ -1,5 +1,7 @@
 """Problems that between them take every path of the NVIDIA kernels."""
 
+import numpy as np
+
 from dnnpy import Attr, Quant
 from dnnpy import MemoryDesc as Desc
 from dnnpy.post_ops import Binary, Eltwise, Glu, Prelu, Select, Sum
@@ -21,6 +23,35 @@ def quantized(
         "dst": Desc((m, n), src),
         "attr": attr,
     } | more
+
+
+def blocks(m, k, n, src, scheme):
+    """Weights in one of the block formats of GGUF and safetensors files."""
+
+    def by(rows, dtype, columns=1):
+        return {"weights": Quant(3, (rows, columns), dtype, tag="any")}
+
+    def two_levels(low):
+        return Attr(low, super_scales=by(256, "f16"), mins=low, super_mins=by(256, "f16"))
+
+    nf4 = np.tan(np.linspace(-1, 1, 16)) / 1.6
+    weights, attr = {
+        "q2_k": ("u4", two_levels(by(16, "u4"))),
+        "q4_k": ("u4", two_levels(by(32, "u8"))),
+        "q5_1": ("u8", Attr(by(32, "f16"), mins=by(32, "f16"))),
+        "q6_k": ("s8", Attr(by(16, "s8"), super_scales=by(256, "f16"))),
+        "nvfp4": ("f4_e2m1", Attr(by(16, "f8_e4m3"), super_scales={"weights": Quant()})),
+        "nf4": ("u4", Attr(by(64, "f32"), codebooks={"weights": nf4})),
+        "e4m3": ("f8_e4m3", Attr(by(128, "f32", 128))),
+        "e5m2": ("f8_e5m2", Attr({"weights": Quant(2)})),
+    }[scheme]  # fmt: skip
+    return dense(m, k, n, f"{src}:{weights}:f32", (None, "any", None)) | {"attr": attr}
+
+
+def fp8_blocks(m, k, n):
+    scales = {"src": Quant(3, (1, 128)), "weights": Quant(3, (128, 128))}
+    types, tags = "f8_e4m3:f8_e4m3:f32", (None, "ba", None)
+    return dense(m, k, n, types, tags, scales=scales, accumulation="relaxed")
 
 
 def dense(m, k, n, types="f16:f16:f16", tags=(None, None, None), **attr):
@@ -81,6 +112,19 @@ PACKED = {
         Sum(0.5),
         bias=Desc((1, 78), "f32"),
     ),
+    "u4 in groups of 16": quantized(9, 336, 96, group=16, tag="any"),
+    "q2_k": blocks(3, 512, 96, "f16", "q2_k"),
+    "q4_k": blocks(1, 768, 160, "bf16", "q4_k"),
+    "q4_k prompt": blocks(150, 512, 200, "bf16", "q4_k"),
+    "q5_1": blocks(20, 160, 77, "bf16", "q5_1"),
+    "q6_k": blocks(70, 512, 96, "bf16", "q6_k"),
+    "nvfp4": blocks(12, 272, 128, "bf16", "nvfp4"),
+    "nf4": blocks(5, 448, 96, "f16", "nf4"),
+    "nf4 prompt": blocks(200, 256, 136, "bf16", "nf4"),
+    "e4m3 weights": blocks(7, 400, 264, "f16", "e4m3"),
+    "e4m3 weights, bf16": blocks(90, 384, 264, "bf16", "e4m3"),
+    "e5m2 weights": blocks(40, 96, 64, "f16", "e5m2"),
+    "e5m2 weights, bf16": blocks(2, 96, 64, "bf16", "e5m2"),
     "batched u4": batched(
         (3, 20, 256), (3, 256, 96), (3, 20, 96), "u4", "any", scales={"weights": Quant(7, (64, 1))}
     ),

@@ -16,11 +16,12 @@
 #endif
 
 #define STEP (32 * UNITS)
-#define SCALE_GROUPS (UNITS / GROUP_UNITS)
+#define GROUP_K (STEP / SCALE_GROUPS)
 #define TOKENS (8 * FRAGMENTS)
 #define STEPS CEIL_DIV(K, STEP)
 #define COLUMNS (32 * STRIPS)
 
+#include "gpu/nvidia/gemm/quads.h"
 #include "gpu/nvidia/gemm/decode_scheduler.h"
 #include "gpu/nvidia/gemm/decode_loader.h"
 #include "gpu/nvidia/gemm/decode_step.h"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ...._codegen.kernel import Grid, Launch, require
-from ...._codegen.problem import RAGGED, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
@@ -21,7 +21,7 @@ _HEAD_START = 1.0
 class MmaDecode(TunableGemm[DecodeTile]):
     name = "nvidia:gemm:mma_decode"
     fuses_glu = True
-    features = frozenset((RAGGED,))
+    features = BLOCK_FEATURES | {RAGGED}
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return packed.preferred_layouts(problem) if facts.nvidia_sm else {}
@@ -40,6 +40,7 @@ class MmaDecode(TunableGemm[DecodeTile]):
             require(packed.wants_packing(problem), f"weights are {weights.dtype}, src {src.dtype}")
             require(packed.is_packed(problem), f"weights are {weights.desc.tag}: ask for 'any'")
         packed.require_fusable_parameters(problem)
+        packed.require_decodable(problem)
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
         if problem.rows <= _FEW_ROWS:
@@ -59,7 +60,7 @@ class MmaDecode(TunableGemm[DecodeTile]):
         tile = self.tile(problem, facts)
         dtype = problem.src.dtype
         source = Source(problem, facts)
-        packed.define_half(source, dtype)
+        packed.define_decoder(source, problem, tile.units)
         source.define(
             MMA=f'"m16n8k16.row.col.f32.{dtype}.{dtype}.f32"',
             FRAGMENTS=tile.fragments,
@@ -68,7 +69,6 @@ class MmaDecode(TunableGemm[DecodeTile]):
             UNITS=tile.units,
             SHARES_TOKENS=tile.shares_tokens,
             SPLITS=tile.splits,
-            GROUP_UNITS=packed.units_per_group(problem, tile.units),
             FOLDS_ZERO=packed.folds_zero(problem),
         )
         packed.declare_quads(source, problem)

@@ -4,7 +4,7 @@
 
 typedef struct {
     uint4 cells[UNITS][BLOCKS];
-    uint4 scales[SCALE_GROUPS], zeros[SCALE_GROUPS];
+    Quads quads[SCALE_GROUPS];
 } Step;
 
 INLINE void load_step(PARAMS, Step* step, Work work, uint index) {
@@ -28,8 +28,7 @@ INLINE void load_step(PARAMS, Step* step, Work work, uint index) {
         }
     }
     UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
-        const int k = K % STEP ? min(k0 + p * GROUP_UNITS * 32, K - 1) : k0 + p * GROUP_UNITS * 32;
-        step->scales[p] = weights_scales_quad(work.b, k, n);
-        step->zeros[p] = weights_zero_points_quad(work.b, k, n);
+        const int k = K % STEP ? min(k0 + p * GROUP_K, K - 1) : k0 + p * GROUP_K;
+        step->quads[p] = load_quads(ARGS, work.b, k, n);
     }
 }

@@ -40,16 +40,16 @@ INLINE uint take_word(uint word, uint one) {
     __asm__ volatile("mul.lo.u32 %0, %0, %1;" : "+r"(word) : "r"(one));
     return word;
 }
-#define take_words(v) (uint4)(take_word((v).x, one), take_word((v).y, one), take_word((v).z, one), take_word((v).w, one))
+#define take_first(v, count, i) ((i) < (count) ? take_word((v).s##i, one) : 0)
+#define take_words(v, count) \
+    (uint4)(take_first(v, count, 0), take_first(v, count, 1), take_first(v, count, 2), take_first(v, count, 3))
 
 INLINE Step take_step(const Step* arrived, uint one) {
     Step step;
     UNROLL for (int u = 0; u < UNITS; u++)
-        UNROLL for (int i = 0; i < BLOCKS; i++) step.cells[u][i] = take_words(arrived->cells[u][i]);
-    UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
-        step.scales[p] = take_words(arrived->scales[p]);
-        step.zeros[p] = take_words(arrived->zeros[p]);
-    }
+        UNROLL for (int i = 0; i < BLOCKS; i++) step.cells[u][i] = take_words(arrived->cells[u][i], 4);
+#define TAKE_QUAD(name) take_words(arrived->quads[p].name, weights_##name##_quad_words),
+    UNROLL for (int p = 0; p < SCALE_GROUPS; p++) step.quads[p] = (Quads){EACH_PARAMETER(TAKE_QUAD)};
     return step;
 }
 

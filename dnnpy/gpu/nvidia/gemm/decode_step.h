@@ -1,10 +1,14 @@
 // One warp's step of decode.cl: UNITS units of a strip, times 8 x FRAGMENTS tokens.
 //
-// GROUP_UNITS units share a scale and a zero point. Their sum is taken in f32 over exact integers,
-// and scaled after.
+// GROUP_K rows share their parameters. Their sum is taken in f32 over exact integers, and scaled after.
 
-// A zero point that is not folded is multiplied by the sum of the activations.
-#define SUMS_TOKENS (HAS_weights_zero_points && !FOLDS_ZERO)
+// A min, and a zero point that is not folded, are multiplied by the sum of the activations.
+#define LEAVES_ZERO (HAS_weights_zero_points && !FOLDS_ZERO)
+#define SUMS_TOKENS (LEAVES_ZERO || weights_mins_quad_words)
+#define EACH_UNIT_OF_GROUP(p) UNROLL for (int u = p * GROUP_K / 32; u < CEIL_DIV((p + 1) * GROUP_K, 32); u++)
+
+// Each product mixes all of a unit's rows. For a group of 16, the lanes with the other 16 give zeros.
+#define tokens_of_group(tokens, p) (GROUP_K > 16 || get_local_id(0) / 2 % 2 == p % 2 ? tokens : (uint4)0)
 
 // The A operand for columns 2 * tile and 2 * tile + 1 of a lane, and words 2 * step, 2 * step + 1.
 INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, int step) {
@@ -24,34 +28,35 @@ INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, i
 INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
     UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
         float token_sums[FRAGMENTS][4] = {};
+        const Quads quads = step->quads[p];
 #if SUMS_TOKENS
-        UNROLL for (int u = p * GROUP_UNITS; u < (p + 1) * GROUP_UNITS; u++)
+        EACH_UNIT_OF_GROUP(p)
             UNROLL for (int o = 0; o < FRAGMENTS; o++) {
-                mma(token_sums[o], (uint4)PAIR_ONE, tokens[u][o].x, tokens[u][o].y);
-                mma(token_sums[o], (uint4)PAIR_ONE, tokens[u][o].z, tokens[u][o].w);
+                const uint4 x = tokens_of_group(tokens[u][o], p);
+                mma(token_sums[o], (uint4)PAIR_ONE, x.x, x.y);
+                mma(token_sums[o], (uint4)PAIR_ONE, x.z, x.w);
             }
 #endif
         uint bias[4] = {};
 #if weights_bits < 16
         UNROLL for (int r = 0; r < 4; r++)
-            bias[r] = zero_bias(FOLDS_ZERO ? weights_zero_points_of_quad(step->zeros[p], r) : 0, r);
+            bias[r] = zero_bias(FOLDS_ZERO ? zero_of(quads, r) : 0, r);
 #endif
         float group[FRAGMENTS][8] = {};
-        UNROLL for (int u = p * GROUP_UNITS; u < (p + 1) * GROUP_UNITS; u++)
+        EACH_UNIT_OF_GROUP(p)
             UNROLL for (int i = 0; i < 4; i++) {
                 const uint4 a = fragment(step->cells[u], bias, i % 2, i / 2);
                 UNROLL for (int o = 0; o < FRAGMENTS; o++) {
-                    const uint2 x = i / 2 ? tokens[u][o].hi : tokens[u][o].lo;
+                    const uint4 own = tokens_of_group(tokens[u][o], p);
+                    const uint2 x = i / 2 ? own.hi : own.lo;
                     mma(group[o] + i % 2 * 4, a, x.x, x.y);
                 }
             }
         UNROLL for (int o = 0; o < FRAGMENTS; o++)
             UNROLL for (int i = 0; i < 8; i++) {
-                if (SUMS_TOKENS) {
-                    const float zero = weights_zero_points_of_quad(step->zeros[p], i / 2);
-                    group[o][i] -= zero * token_sums[o][i % 2];
-                }
-                sums[o][i] += group[o][i] * weights_scales_of_quad(step->scales[p], i / 2);
+                if (LEAVES_ZERO) group[o][i] -= (float)zero_of(quads, i / 2) * token_sums[o][i % 2];
+                sums[o][i] += group[o][i] * scale_of(quads, i / 2);
+                if (weights_mins_quad_words) sums[o][i] += min_of(quads, i / 2) * token_sums[o][i % 2];
             }
     }
 }

@@ -95,6 +95,8 @@ def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     resident = load if load <= 6 else 4
     long = tile._replace(slices=(32 - 8 * fragments) // resident, resident=resident)
     short = long._replace(slices=(40 - 8 * fragments) // resident, units=max(1, tile.units // 2))
+    if "weights_super_scales" in problem.views:  # Two levels need the registers of fewer warps.
+        long = short = long._replace(units=max(1, short.units >> _has_short_mins(problem)))
     # A lone work-group ends sooner with more warps; several want more loads in flight.
     prefers_short = load == 1 or short.units == long.units or _has_bulky_parameters(problem)
     for tile in (short, long) if prefers_short else (long, short):
@@ -110,6 +112,8 @@ def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     warps, units = (24, 16, 12, 12)[fragments - 1], _long_step(problem)
     if _has_bulky_parameters(problem):
         warps, units = (16, 12, 12, 12)[fragments - 1], units if fragments <= 2 else 2
+    if "weights_mins" in problem.views:
+        units = 1 if _has_short_mins(problem) and fragments != 2 else min(units, 2)
     tile = DecodeTile(fragments, 1, 1, units, True, splits, 1)
     widths = (tile._replace(strips=strips) for strips in range(1, _WIDEST + 1))
     fitting = (wide for wide in widths if _load(problem, facts, wide) == 1)
@@ -130,7 +134,11 @@ def _has_bulky_parameters(problem: GemmProblem) -> bool:
     bits = sum(
         problem.views[name].dtype.bits for name in packed.PARAMETERS if name in problem.views
     )
-    return units // packed.units_per_group(problem, units) * ceil_div(bits, 8) > 3
+    return packed.scale_groups(problem, units) * ceil_div(bits, 8) > 3
+
+
+def _has_short_mins(problem: GemmProblem) -> bool:
+    return "weights_mins" in problem.views and problem.k_common_group % packed.UNIT != 0
 
 
 def _with_work_for_every_slice(problem: GemmProblem, tile: DecodeTile) -> DecodeTile:

@@ -4,7 +4,7 @@
 // WARP_N is a strip, of which lane group g has columns 4g .. 4g+3, or half a strip, of which it has
 // 2g and 2g + 1. The narrow form leaves registers for twice the tokens, and so dequantizes less.
 //
-// GROUP_UNITS units share a scale and a zero point, which become two words a column: the scale and the
+// GROUP_K rows share their parameters, which become two words a column: the scale and the
 // offset. With SCALES_IN_PAIRS these are pairs; otherwise they are floats, and the weight is rounded
 // to 16 bits only after both were applied.
 
@@ -18,7 +18,13 @@
 #define CHUNK_STEP_N 0
 
 #define UNITS (TILE_K / 32)
+#define GROUP_K (TILE_K / SCALE_GROUPS)
 #define SCALES_INSIDE (HAS_weights_scales && !SCALES_WEIGHTS)
+#ifdef HAS_weights_mins
+#define HAS_MINS 1
+#else
+#define HAS_MINS 0
+#endif
 #define STRIP_BYTES (UNITS * BLOCKS * 512)
 
 // Writes and reads both touch every bank once.
@@ -42,10 +48,10 @@ INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int 
 }
 
 // The scale and the offset of a column whose number is r modulo 4.
-INLINE uint2 column_words(float scale, float zero, int r) {
+INLINE uint2 column_words(float scale, float zero, float minimum, int r) {
     if (!SCALES_INSIDE) scale = 1;
     if (SCALES_IN_PAIRS) return (uint2)(make_pair(scale, scale), zero_bias(zero, r));
-    return as_uint2((float2)(scale, -zero * scale));
+    return as_uint2((float2)(scale, HAS_MINS ? minimum - zero * scale : -zero * scale));
 }
 
 // This lane's four words from each block of a unit, in a swizzled tile of strips.

@@ -24,25 +24,24 @@ typedef struct {
 } Fragments;
 
 // The present group's scales and offsets, and the bits of the next one's, which are still on their way.
+#if PACKED
+#include "gpu/nvidia/gemm/quads.h"
+
 typedef struct {
     uint8 ready;
-    uint4 scales, zeros;
+    Quads next;
 } Parameters;
 
-#if PACKED
 INLINE void request_parameters(PARAMS, Parameters* p, Work work, int k) {
-    const int n = work.n + get_local_id(0) / 4 * 4;
-    k = min(k, K - 1);
-    p->scales = SCALES_INSIDE ? weights_scales_quad(work.b, k, n) : (uint4)0;
-    p->zeros = weights_zero_points_quad(work.b, k, n);
+    p->next = load_quads(ARGS, work.b, min(k, K - 1), work.n + get_local_id(0) / 4 * 4);
 }
 
 INLINE Fragments load_fragments(PARAMS, uint stage, Parameters* p, Work work, int step, int slice) {
-    if (slice % (2 * GROUP_UNITS) == 0) {
-#define WORDS(r) column_words(weights_scales_of_quad(p->scales, r), weights_zero_points_of_quad(p->zeros, r), r)
+    if (slice * 16 % GROUP_K == 0) {
+#define WORDS(r) column_words(scale_of(p->next, r), zero_of(p->next, r), min_of(p->next, r), r)
         const uint8 words = (uint8)(WORDS(0), WORDS(1), WORDS(2), WORDS(3));
         p->ready = (uint8)(words.even, words.odd);
-        request_parameters(ARGS, p, work, step * TILE_K + slice * 16 + GROUP_UNITS * 32);
+        request_parameters(ARGS, p, work, step * TILE_K + slice * 16 + GROUP_K);
     }
     Fragments f;
     const uint8 words = load_unit(stage + A_BYTES, get_local_id(0) / 32, slice / 2);
@@ -51,6 +50,8 @@ INLINE Fragments load_fragments(PARAMS, uint stage, Parameters* p, Work work, in
     return f;
 }
 #else
+typedef char Parameters;
+
 INLINE Fragments load_fragments(PARAMS, uint stage, Parameters* p, Work work, int step, int slice) {
     const int m = get_local_id(0) / 64 * WARP_M, n = get_local_id(0) / 32 % 2 * WARP_N;
     Fragments f;

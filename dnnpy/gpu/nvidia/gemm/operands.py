@@ -3,7 +3,7 @@
 import attrs
 
 from ...._codegen.kernel import Refusal, require
-from ...._codegen.problem import GemmProblem
+from ...._codegen.problem import CODEBOOK, GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
@@ -14,6 +14,8 @@ _BYTES = (DType.s8, DType.u8)
 _FP8 = (DType.f8_e4m3, DType.f8_e5m2)
 _EXACT_IN_HALF = (*_BYTES, *_FP8, DType.s4, DType.u4, DType.f4_e2m1)
 _PTX_TYPES = {DType.f32: "tf32", DType.f8_e4m3: "e4m3", DType.f8_e5m2: "e5m2"}
+_NAMES = ("src", "weights")
+_FP8_BLOCK = 128
 _LONGEST_EXACT_K = 2**15
 """Products of bytes are below 2^16, so this many of them fit s32."""
 
@@ -51,6 +53,8 @@ class Operands:
     src: Operand
     weights: Operand
     is_packed: bool
+    scales_stages: bool = False
+    """The sums of each stage are scaled, as fp8's blocks of 128 allow."""
 
     @property
     def element_bytes(self) -> int:
@@ -66,12 +70,28 @@ def choose_operands(problem: GemmProblem, facts: DeviceFacts, has_fp8: bool) -> 
     packed.require_tensor_cores(problem, facts)
     require("src_zero_points" not in problem.views, "src has zero points")
     require("src_reductions" not in problem.views, "src has precomputed reductions")
+    packed.require_decodable(problem)
+    if has_fp8 and _has_fp8_blocks(problem):
+        src, weights = (_stored(problem, name, problem.views[name].dtype) for name in _NAMES)
+        return Operands(src, weights, False, scales_stages=True)
     src_type, weights_type = _operand_types(problem, has_fp8)
-    if packed.is_packed(problem) and problem.k_common_group % packed.UNIT == 0:
+    if packed.is_packed(problem) and problem.k_common_group % packed.SHORTEST_GROUP == 0:
         weights = Operand("weights", weights_type)
         return Operands(_operand(problem, "src", src_type, may_transpose=False), weights, True)
     src = _operand(problem, "src", src_type, may_transpose=not problem.is_ragged)
     return Operands(src, _operand(problem, "weights", weights_type), False)
+
+
+def _has_fp8_blocks(problem: GemmProblem) -> bool:
+    scales, group = problem.views.get("weights_scales"), problem.k_common_group
+    return (
+        all(problem.views[name].dtype in _FP8 for name in _NAMES)
+        and problem.accumulation in ("relaxed", "any")
+        and "weights_zero_points" not in problem.views
+        and group > 0
+        and group % _FP8_BLOCK == 0
+        and not (scales and scales.varies(-1) and scales.groups[-1] % _FP8_BLOCK)
+    )
 
 
 def _operand_types(problem: GemmProblem, has_fp8: bool) -> tuple[DType, DType]:
@@ -114,9 +134,14 @@ def _is_grouped(problem: GemmProblem, name: str) -> bool:
 
 
 def _operand(problem: GemmProblem, name: str, dtype: DType, may_transpose: bool = True) -> Operand:
-    view, operand = problem.views[name], Operand(name, dtype)
     if _is_grouped(problem, name):
-        return attrs.evolve(operand, is_copied=True, is_dequantized=True)
+        return Operand(name, dtype, is_copied=True, is_dequantized=True)
+    return _stored(problem, name, dtype, may_transpose)
+
+
+def _stored(problem: GemmProblem, name: str, dtype: DType, may_transpose: bool = True) -> Operand:
+    """The operand's own values, with no parameter applied."""
+    view, operand = problem.views[name], Operand(name, dtype)
     if view.dtype == dtype:
         for along, across in (
             (operand.k_axis, -3 - operand.k_axis),
@@ -135,20 +160,22 @@ def declare_operands(source: Source[GemmProblem], problem: GemmProblem, operands
     """Defines X_POINTER, X_LINE_BYTES, X_MATRIX_BYTES(b) and X_TRANSPOSED, for X = A and B."""
     for letter, operand in (("A", operands.src), ("B", operands.weights)):
         _declare(source, problem, letter, operand)
-    scales_weights = not operands.weights.is_dequantized
+    scales_weights = not (operands.weights.is_dequantized or operands.scales_stages)
     if operands.is_packed:
         scales = problem.views.get("weights_scales")
-        is_inside = bool(problem.k_group("weights_scales"))
+        has_levels = bool(problem.block_features - {CODEBOOK})
+        is_inside = has_levels or bool(problem.k_group("weights_scales"))
         exact_scales = (problem.src.dtype, *[DType.e8m0] * (problem.src.dtype == DType.bf16))
         plain_zero = packed.folds_zero(problem) or "weights_zero_points" not in problem.views
         in_pairs = plain_zero and (not (scales and is_inside) or scales.dtype in exact_scales)
+        in_pairs &= not has_levels
         source.define(SCALES_IN_PAIRS=in_pairs, FOLDS_ZERO=in_pairs and packed.folds_zero(problem))
-        packed.define_half(source, problem.src.dtype)
         scales_weights = not is_inside
     source.define(
         PACKED=operands.is_packed,
         ELEMENT_BYTES=operands.element_bytes,
-        SCALES_SRC=not operands.src.is_dequantized,
+        SCALES_STAGES=operands.scales_stages,
+        SCALES_SRC=not (operands.src.is_dequantized or operands.scales_stages),
         SCALES_WEIGHTS=scales_weights,
     )
 

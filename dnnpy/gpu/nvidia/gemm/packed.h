@@ -13,7 +13,9 @@
 // along K, to match one 16-byte load of activations; ldmatrix deals the same cell out to four lanes,
 // in the order that wgmma demands. That is why one copy of the weights serves every M.
 //
-// FOLDS_ZERO: the zero point has the weights' type, so that subtracting it is exact and free.
+//   FOLDS_ZERO     the zero point has the weights' type, so that subtracting it is exact and free
+//   SCALE_GROUPS   the runs of K in a step of UNITS units over which no parameter changes
+//   X_BYTES        the low and the high bytes of a codebook's 16 entries, rounded to 16 bits
 
 #include "gpu/nvidia/ptx.h"
 
@@ -34,9 +36,38 @@ INLINE uint zero_bias(int zero, int r) {
 #endif
 }
 
-// Column r of one pair of k, exactly. `first` and `last` are the words from the unit's blocks.
+#if HAS_weights_codebook
+// The bytes that the four low nibbles of `selectors` choose from eight.
+INLINE uint permute(uint low, uint high, uint selectors) {
+    uint out;
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selectors));
+    return out;
+}
+
+// The entries for columns r and r + 1 of one k, for an even r. The compiler shares the look-ups.
+INLINE uint look_up(uint codes, int r) {
+    const uint entries = codes & 0x7777, halves = mask_and_flip(codes >> 1, 0x4444, 0x3210);
+#define PLANE(table) permute(permute(table.x, table.y, entries), permute(table.z, table.w, entries), halves)
+    return permute(PLANE((LOW_BYTES)), PLANE((HIGH_BYTES)), r ? 0x7362 : 0x5140);
+}
+#endif
+
+// Column r of one pair of k: exactly, but for a codebook's rounding. `first` and `last` are the
+// words from the unit's blocks.
 INLINE uint unpack(uint first, uint last, int r, uint bias) {
-#if weights_type == TYPE_f4_e2m1
+#if HAS_weights_codebook
+    return permute(look_up(first, r & 2), look_up(first >> 16, r & 2), r % 2 ? 0x7632 : 0x5410);
+#elif weights_type == TYPE_f8_e5m2 && !IS_BF16
+    return (r < 2 ? first : last) << (r % 2 ? 0 : 8) & TWICE(0xff00);
+#elif weights_type == TYPE_f8_e4m3 || weights_type == TYPE_f8_e5m2
+    // As for fp4 below. The codes of inf and NaN carry into bit 7, which then fills the exponent.
+    const bool is_e4m3 = weights_type == TYPE_f8_e4m3;
+    const uint word = (r < 2 ? first : last) << (r % 2 ? 0 : 8), magnitude = word >> 8 & TWICE(0x7f);
+    const uint carry = magnitude + TWICE(is_e4m3 ? 1 : 4) & TWICE(0x80);
+    const uint fields = IS_BF16 ? magnitude * (is_e4m3 ? 16 : 32) + carry * (is_e4m3 ? 0xf0 : 0xe0)
+                                : (magnitude + carry) * 128;
+    return pair_mul(mask_and_flip(word, TWICE(0x8000), fields), TWICE(!IS_BF16 ? 0x5c00 : is_e4m3 ? 0x7b80 : 0x7780));
+#elif weights_type == TYPE_f4_e2m1
     // Its fields, moved to their places in a 16-bit float, are the value over a power of two.
     const uint word = first << (12 - 4 * r);
     const uint magnitude = IS_BF16 ? word >> 6 & TWICE(0x01c0) : word >> 3 & TWICE(0x0e00);

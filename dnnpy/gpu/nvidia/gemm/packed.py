@@ -1,6 +1,8 @@
-"""The weight layouts that all NVIDIA kernels work, so that one copy serves every M."""
+"""The weight layouts that all NVIDIA kernels read, so that one copy serves every M."""
 
 import math
+
+import numpy as np
 
 from ...._codegen.kernel import require
 from ...._codegen.problem import GemmProblem
@@ -8,15 +10,23 @@ from ...._codegen.source import Source
 from ...._codegen.view import View
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
-from ...._core.extents import RUNTIME, round_up
+from ...._core.extents import RUNTIME, ceil_div, round_up
 from ...._core.memory_desc import MemoryDesc, layout_of
 from ...._core.tags import AXIS_LETTERS
 
 HALF_TYPES = (DType.f16, DType.bf16)
-PACKED_TYPES = (DType.u4, DType.s4, DType.f4_e2m1, DType.u8, DType.s8)
-PARAMETERS = ("weights_scales", "weights_zero_points")
+PACKED_TYPES = (DType.u4, DType.s4, DType.f4_e2m1, DType.u8, DType.s8, DType.f8_e4m3, DType.f8_e5m2)
+PARAMETERS = {
+    "weights_scales": 1,
+    "weights_zero_points": 0,
+    "weights_super_scales": 1,
+    "weights_mins": 0,
+    "weights_super_mins": 1,
+}
+"""Each with its value where it is absent."""
 UNIT = 32
 """The side of the square of weights that one warp loads at once; see packed.h."""
+SHORTEST_GROUP = UNIT // 2
 
 _WEIGHT_BLOCKS = {4: "{N}{K}8{n}32{k}4{n}", 8: "{N}{K}2{n}@2.8{n}@4.32{k}2{n}@1"}
 
@@ -74,26 +84,45 @@ def require_fusable_parameters(problem: GemmProblem) -> None:
     group = problem.k_group("src_scales")
     require(not group, f"src scales change every {group} along K")
     group = problem.k_common_group
-    require(group % UNIT == 0, f"groups of {group} along K are not a multiple of {UNIT}")
+    require(group % SHORTEST_GROUP == 0, f"groups of {group} along K are not a multiple of 16")
+
+
+def require_decodable(problem: GemmProblem) -> None:
+    """Only packed weights have a decoder for block formats."""
+    if features := " and ".join(sorted(problem.block_features)):
+        require(wants_packing(problem), f"{features} need a 16-bit src, and weights of fewer bits")
+        require(is_packed(problem), f"weights are {problem.weights.desc.tag}: ask for 'any'")
+        require_fusable_parameters(problem)
+    if problem.src.dtype == DType.f16:
+        for entry in filter(None, problem.weights.codebook):
+            require(2**-14 <= abs(entry) < 2**15, f"the codebook's {entry:g} does not suit f16")
 
 
 def folds_zero(problem: GemmProblem) -> bool:
     zero_points = problem.views.get("weights_zero_points")
     dtype = problem.weights.dtype
-    return zero_points is not None and zero_points.dtype == dtype and dtype.is_integer
+    is_integer = dtype.is_integer and not problem.weights.codebook
+    return zero_points is not None and zero_points.dtype == dtype and is_integer
 
 
-def units_per_group(problem: GemmProblem, units: int) -> int:
-    """How many of `units` neighbouring units share their scales and zero points."""
-    return math.gcd(problem.k_common_group // UNIT, units)
+def scale_groups(problem: GemmProblem, units: int) -> int:
+    """Into how many runs with the same parameters `units` neighbouring units fall."""
+    return units * UNIT // math.gcd(problem.k_common_group, units * UNIT)
 
 
-def define_half(source: Source[GemmProblem], dtype: DType) -> None:
-    source.define(HALF=f'"{dtype}"', IS_BF16=dtype == DType.bf16)
+def define_decoder(source: Source[GemmProblem], problem: GemmProblem, units: int) -> None:
+    """The constants of packed.h, for steps of so many units."""
+    half = problem.src.dtype
+    source.define(HALF=f'"{half}"', IS_BF16=half == DType.bf16)
+    source.define(SCALE_GROUPS=scale_groups(problem, units))
+    if codebook := problem.weights.codebook:
+        entries = np.array(codebook).astype(half.numpy).view(np.uint8)
+        for name, plane in (("LOW_BYTES", entries[0::2]), ("HIGH_BYTES", entries[1::2])):
+            source.define(**{name: f"(uint4){tuple(plane.copy().view(np.uint32).tolist())}"})
 
 
 def declare_quads(source: Source[GemmProblem], problem: GemmProblem) -> None:
-    for name, neutral in zip(PARAMETERS, (1, 0), strict=True):
+    for name, neutral in PARAMETERS.items():
         source.code(_quad_macros(name, problem.views.get(name), neutral))
 
 
@@ -103,7 +132,7 @@ def _quad_macros(name: str, view: View | None, neutral: int) -> str:
     They are apart so that nothing waits for the load until the value is needed.
     """
     if view is None:
-        load, value = "(uint4)0", str(neutral)
+        load, value, bits = "(uint4)0", str(neutral), 0
     else:
         bits, padded = view.dtype.bits, view.axes[-1].padded
         if view.is_aligned(-1, 4) and padded % 4 == 0:
@@ -120,7 +149,10 @@ def _quad_macros(name: str, view: View | None, neutral: int) -> str:
         )
         raw = f"as_float({word})" if view.dtype == DType.f32 else f"({name}_t){word}"
         value = f"decode_{view.dtype}({raw}{' & 15' * (bits == 4)})"
-    return f"#define {name}_quad(b, k, n) {load}\n#define {name}_of_quad(q, r) {value}"
+    return (
+        f"#define {name}_quad(b, k, n) {load}\n#define {name}_of_quad(q, r) {value}\n"
+        f"#define {name}_quad_words {ceil_div(bits, 8)}"
+    )
 
 
 def _tagged(view: View, pattern: str) -> MemoryDesc:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ...._codegen.epilogue import fetching_epilogue_source
 from ...._codegen.kernel import Launch
-from ...._codegen.problem import RAGGED, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
@@ -25,7 +25,7 @@ _WORDS_PER_SPLIT_TILE = 8 * 8**2
 
 class TiledKernel(TunableGemm[Tile]):
     fuses_glu = True
-    features = frozenset((RAGGED,))
+    features = BLOCK_FEATURES | {RAGGED}
     has_fp8: ClassVar[bool]
     groups_per_unit: ClassVar[int]
     """How many work-groups share a multiprocessor."""
@@ -45,7 +45,7 @@ class TiledKernel(TunableGemm[Tile]):
         choose_operands(problem, facts, self.has_fp8)
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if problem.rows <= _FEW_ROWS and not problem.is_ragged:
+        if problem.rows <= _FEW_ROWS:
             return f"M={problem.rows} would leave its tiles nearly empty"
         if problem.n != RUNTIME and problem.n < _FEW_ROWS:
             return f"N={problem.n} would leave its tiles nearly empty"
@@ -77,7 +77,7 @@ def declare_tiles(
     tile_k = tile.k_bytes // operands.element_bytes
     source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k)
     if operands.is_packed:
-        source.define(GROUP_UNITS=packed.units_per_group(problem, tile_k // packed.UNIT))
+        packed.define_decoder(source, problem, tile_k // packed.UNIT)
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
     sums = round_up(tile.m, 32) * tile.n  # In whole chunks.

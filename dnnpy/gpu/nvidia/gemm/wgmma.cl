@@ -63,7 +63,7 @@ INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
     FOR_EACH_WORK(index) {
         const Work work = find_work(ARGS, index, count);
         sum_t sums[SUM_COUNT] = {};
-        mainloop(sums, &ring, work, warp);
+        mainloop(ARGS, sums, &ring, work, warp);
         finish_tile(ARGS, sums, staging, work, warp,
                     (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
     }

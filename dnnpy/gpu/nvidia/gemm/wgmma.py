@@ -30,6 +30,8 @@ class Wgmma(TiledKernel):
         super().check(problem, facts)
 
     def shapes(self, operands: Operands) -> tiles.Shapes:
+        if operands.scales_stages:  # A product must not straddle two blocks of the weights' scales.
+            return tuple(shape for shape in tiles.WGMMA_DENSE if shape.n != 192)
         return tiles.WGMMA_PACKED if operands.is_packed else tiles.WGMMA_DENSE
 
     def gemm_launch(
@@ -64,13 +66,13 @@ def _stages(problem: GemmProblem, operands: Operands, tile: Tile, groups: int) -
     stage = stage_bytes(problem, operands, tile)
     if operands.is_packed:
         units = tile.k_bytes // 2 // packed.UNIT
-        stage += 8 * tile.n * units // packed.units_per_group(problem, units)
+        stage += 8 * tile.n * packed.scale_groups(problem, units)
     room = tiles.HOPPER_SHARED_BYTES - groups * _STAGING_BYTES
     return min(_MAX_STAGES, room // round_up(stage, 1024))
 
 
 def _promotes(problem: GemmProblem, operands: Operands) -> bool:
-    return operands.is_fp8 and problem.accumulation != "any"
+    return operands.is_fp8 and (problem.accumulation != "any" or operands.scales_stages)
 
 
 def _wgmma_macro(problem: GemmProblem, operands: Operands, width: int) -> str:

@@ -118,7 +118,7 @@ INLINE void prepare_scales(PARAMS, Ring ring, int turn) {
             NO_UNROLL for (int first = 0; first < ROUNDS; first += ROUNDS_AT_ONCE) {
                 uint16 words[ROUNDS_AT_ONCE];
                 UNROLL for (int i = 0; i < ROUNDS_AT_ONCE; i++)
-                    words[i] = find_scales(ARGS, work.b, step * TILE_K + round_group(first + i) * GROUP_UNITS * 32,
+                    words[i] = find_scales(ARGS, work.b, step * TILE_K + round_group(first + i) * GROUP_K,
                                             work.n + round_column(first + i));
                 barrier_wait(empty_barrier(ring), ring.phase ^ 1);
                 UNROLL for (int i = 0; i < ROUNDS_AT_ONCE; i++)

@@ -8,7 +8,7 @@
 // registers of one are being read while the next is dequantized.
 #define BURST (ROWS == 1 && UNITS >= 4 ? 2 : 1)
 
-INLINE void multiply_stage(sum_t* sums, sum_t* unused, Ring ring, int warp, uint previous) {
+INLINE void multiply_stage(sum_t* sums, sum_t* unused, Ring ring, int warp, uint previous, float4 unscaled) {
     const uint tokens = matrix_descriptor(stage_address(ring));
     barrier_wait(full_barrier(ring), ring.phase);
     uint8 words[UNITS], scales;
@@ -17,7 +17,8 @@ INLINE void multiply_stage(sum_t* sums, sum_t* unused, Ring ring, int warp, uint
         uint4 weights[BURST * 2 * ROWS];
         UNROLL for (int i = 0; i < BURST * 2 * ROWS; i++) {
             const int u = first + i / (2 * ROWS);
-            if (i % (2 * ROWS) == 0 && u % GROUP_UNITS == 0) scales = load_scales(stage_scales(ring), u / GROUP_UNITS, warp);
+            const int k = 32 * first + 16 * (i / ROWS);
+            if (i % ROWS == 0 && k % GROUP_K == 0) scales = load_scales(stage_scales(ring), k / GROUP_K, warp);
             weights[i] = dequantize(words[u], scales, i % ROWS, i / ROWS % 2);
             // Finished before the fence, or the compiler serializes the wgmmas.
             __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
@@ -43,8 +44,8 @@ INLINE void start_products(sum_t* sums, uint a, uint b, int n, bool adds) {
 }
 
 // The fp8 tensor cores keep about 14 bits of a sum. With PROMOTES they sum only one stage, in `part`,
-// and f32 adds up the stages.
-INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint previous) {
+// and f32 adds up the stages, times `factors`: for this lane's two rows, in each 128 columns.
+INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint previous, float4 factors) {
     const uint a = matrix_descriptor(stage_address(ring) + warp / 4 * 64 * 128);
     const uint b = matrix_descriptor(stage_address(ring) + A_BYTES);
 #if PROMOTES
@@ -54,7 +55,10 @@ INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint p
         start_products(part, a, b, n, false);
         wgmma_wait(0);
         pin(part, WGMMA_N / 2);
-        UNROLL for (int i = 0; i < WGMMA_N / 2; i++) sums[n / 2 + i] += part[i];
+        UNROLL for (int i = 0; i < WGMMA_N / 2; i++) {
+            const float2 rows = n < 128 ? factors.lo : factors.hi;
+            sums[n / 2 + i] += part[i] * (i / 2 % 2 ? rows.y : rows.x);
+        }
         pin(sums + n / 2, WGMMA_N / 2);
     }
 #else
@@ -66,13 +70,25 @@ INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint p
 }
 #endif
 
-INLINE void mainloop(sum_t* sums, Ring* ring, Work work, int warp) {
+INLINE float4 stage_factors(PARAMS, Work work, int warp, int step) {
+#if SCALES_STAGES
+    const int k = step * TILE_K, m = work.m + 16 * warp + get_local_id(0) % 32 / 4;
+#define ROW_SCALE(m) src_scales_load(work.b, min(m, M - 1), k)
+#define COLUMN_SCALE(n) weights_scales_load(work.b, k, min(n, N - 1))
+    const float2 rows = (float2)(ROW_SCALE(m), ROW_SCALE(m + 8));
+    return (float4)(rows * COLUMN_SCALE(work.n), rows * COLUMN_SCALE(work.n + 128));
+#else
+    return 1;
+#endif
+}
+
+INLINE void mainloop(PARAMS, sum_t* sums, Ring* ring, Work work, int warp) {
     sum_t part[WGMMA_N / 2] = {};
     pin(sums, SUM_COUNT);
     uint previous = 0;
     int step = work.first_step;
     NO_UNROLL do {
-        multiply_stage(sums, part, *ring, warp, previous);
+        multiply_stage(sums, part, *ring, warp, previous, stage_factors(ARGS, work, warp, step));
         previous = empty_barrier(*ring);
         advance(ring);
     } while (++step < work.end_step);

@@ -1,23 +1,24 @@
 // The scales and offsets (fragments_packed.h) of one stage, in shared memory: for each of its SCALE_GROUPS,
 // TILE_N scales and then TILE_N offsets.
 
-#define SCALE_GROUPS (UNITS / GROUP_UNITS)
-#define HAS_SCALES (SCALES_INSIDE || HAS_weights_zero_points)
+#include "_codegen/include/dequantize.h"
+
+#define HAS_SCALES (SCALES_INSIDE || HAS_weights_zero_points || HAS_MINS)
 #define SCALE_BYTES (HAS_SCALES * SCALE_GROUPS * TILE_N * 8)
 
-#define ELEMENTS_OF(t, b, k, n)                                                          \
-    (float8)(t##_load(b, k, min(n + 0, N - 1)), t##_load(b, k, min(n + 1, N - 1)),       \
-             t##_load(b, k, min(n + 2, N - 1)), t##_load(b, k, min(n + 3, N - 1)),       \
-             t##_load(b, k, min(n + 4, N - 1)), t##_load(b, k, min(n + 5, N - 1)),       \
-             t##_load(b, k, min(n + 6, N - 1)), t##_load(b, k, min(n + 7, N - 1)))
-#define EIGHT_OF(t, b, k, n) (N % 8 ? ELEMENTS_OF(t, b, k, n) : t##_load8(b, k, min(n, N - 8)))
+#define ELEMENTS_OF(t, b, k, n) \
+    (float8)(t(b, k, min(n + 0, N - 1)), t(b, k, min(n + 1, N - 1)), \
+             t(b, k, min(n + 2, N - 1)), t(b, k, min(n + 3, N - 1)), \
+             t(b, k, min(n + 4, N - 1)), t(b, k, min(n + 5, N - 1)), \
+             t(b, k, min(n + 6, N - 1)), t(b, k, min(n + 7, N - 1)))
+#define EIGHT_OF(t, b, k, n) (N % 8 ? ELEMENTS_OF(t, b, k, n) : t##8(b, k, min(n, N - 8)))
 
 // The scale and the offset, in turn, of columns n .. n+7 at row k.
 INLINE uint16 find_scales(PARAMS, int b, int k, int n) {
     k = min(k, K - 1);
-    const float8 scale = SCALES_INSIDE ? EIGHT_OF(weights_scales, b, k, n) : (float8)1;
-    const float8 zero = EIGHT_OF(weights_zero_points, b, k, n);
-#define WORDS(i) column_words(scale.s##i, zero.s##i, i % 4)
+    const float8 scale = SCALES_INSIDE ? EIGHT_OF(weights_group_scale, b, k, n) : (float8)1;
+    const float8 zero = EIGHT_OF(weights_zero_points_load, b, k, n), minimum = EIGHT_OF(weights_group_min, b, k, n);
+#define WORDS(i) column_words(scale.s##i, zero.s##i, minimum.s##i, i % 4)
     return (uint16)(WORDS(0), WORDS(1), WORDS(2), WORDS(3), WORDS(4), WORDS(5), WORDS(6), WORDS(7));
 }
 
