@@ -25,7 +25,7 @@ REST_SECONDS = 0.1  # For the last side's threads to stop spinning.
 
 
 def our_side(stream, path, fpmath, context):
-    checkpoint = example.Checkpoint(example.model_folder(path))
+    checkpoint = example.open_checkpoint(example.model_folder(path))
     model = example.Llama(stream, checkpoint, "u4", context, fpmath=fpmath)
 
     def generate(prompt, count):

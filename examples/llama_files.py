@@ -226,7 +226,7 @@ def read_layer(checkpoint: Checkpoint, name: str, dtype: str) -> Weights:
         return FloatWeights(weights, dtype, bias=bias)
     if dtype == "s8" or name in (HEAD, EMBEDDINGS):  # At 4 bits, the head would lose the most.
         return quantize(weights, "s8", None, bias=bias)
-    return quantize(weights, dtype, bias=bias)
+    return quantize(weights, dtype, 32, bias=bias)
 
 
 def join(layers: Sequence[Weights], dtype: dnn.DType, interleave: bool) -> list[Weights]:

@@ -16,7 +16,7 @@ _FINER_STEPS = (0.99, 0.98, 0.97, 0.96, 0.95)
 def quantize(
     weights: Array,
     dtype: Any = "u4",
-    group_size: int | None = 32,
+    group_size: int | None = 128,
     *,
     bias: Array | None = None,
     scale_dtype: Any = "f16",

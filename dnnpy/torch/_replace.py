@@ -18,7 +18,7 @@ from ._weights import Weights, from_numpy
 def replace_linears(
     model: torch.nn.Module,
     weights: str | Checkpoint | None = None,
-    group_size: int | None = 32,
+    group_size: int | None = 128,
     *,
     skip: Sequence[str] = (),
     stream: Stream | None = None,

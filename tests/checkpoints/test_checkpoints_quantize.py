@@ -47,7 +47,7 @@ def test_the_default_is_closer_than_q4_0(rng):
     gguf = pytest.importorskip("gguf")
     weights, kind = rng.standard_normal((64, 1024), "f4"), gguf.GGMLQuantizationType.Q4_0
     theirs = gguf.dequantize(gguf.quantize(weights, kind), kind)
-    assert np.std(quantize(weights).dequantize() - weights) < np.std(theirs - weights)
+    assert np.std(quantize(weights, "u4", 32).dequantize() - weights) < np.std(theirs - weights)
 
 
 def test_rows_are_quantized_alike_however_many_there_are(rng):

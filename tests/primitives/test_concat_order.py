@@ -102,6 +102,8 @@ def test_int4_weights_carry_their_groups_along(stream, rng, channels, plane, gro
     attr = Attr(
         scales={"weights": Quant(0b11, (1, group), "f16"), "src": Quant(0b10), "dst": Quant(0b10)},
         zero_points={"weights": Quant(0b11, (1, group), "u4")},
+        super_scales={"weights": Quant(0b11, (1, group))},
+        mins={"weights": Quant(0b11, (1, group))},
     )
     flat = MemoryDesc((2, np.prod(concat.args["dst"].dims[1:])), "f32")
     layer = layer_on(engine, flat, "u4", attr)

@@ -13,9 +13,9 @@ from ..._core.extents import Dims
 from ..._core.memory_desc import MemoryDesc, layout_of
 from ..._core.tags import block_size
 from ..._runtime.memory import Memory
-from ...attrs.attr import Attr
+from ...attrs.attr import Attr, parameters
 from ...attrs.post_ops import Binary, Prelu, Select, Sum
-from ...attrs.quant import Quant, group_sizes, parameter_desc
+from ...attrs.quant import group_sizes, parameter_desc
 from ..base.descriptor import lowerings_of
 from .consumers import (
     Consumer,
@@ -197,7 +197,7 @@ def _check_consumer(path: str, consumer: Consumer, features: int) -> None:
 
 
 def _depending_on_order(attr: Attr) -> Iterator[str]:
-    for name, quant in _parameters(attr):
+    for name, _, _, quant in parameters(attr):
         if _varies_by_feature(quant.mask):
             yield f"per-channel {name}"
     for index, post_op in enumerate(attr.post_ops):
@@ -218,7 +218,7 @@ def _moves(path: str, layer: Layer, features: Indices) -> dict[str, _Move]:
     span = weights[_FEATURES] // len(features)  # Above 1 for flattened spatial axes.
     inputs = (features[:, None] * span + np.arange(span)).ravel()
     moves = {"weights": _Move(weights, inputs)}
-    for name, quant in _parameters(layer.attr):
+    for name, _, _, quant in parameters(layer.attr):
         if name.startswith("dst") or not _varies_by_feature(quant.mask):
             continue
         group = group_sizes(quant, len(weights))[_FEATURES]
@@ -237,15 +237,6 @@ def _moves(path: str, layer: Layer, features: Indices) -> dict[str, _Move]:
         )
         moves[name] = _Move(parameter_desc(quant, name, weights).dims, moved)
     return moves
-
-
-def _parameters(attr: Attr) -> Iterator[tuple[str, Quant]]:
-    for suffix, quants in (
-        ("scales", attr.scales),
-        ("zero_points", attr.zero_points),
-        ("reductions", attr.precomputed_reductions),
-    ):
-        yield from ((f"{argument}_{suffix}", quant) for argument, quant in quants.items())
 
 
 def _varies_by_feature(mask: int) -> bool:
