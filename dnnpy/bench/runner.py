@@ -1,5 +1,6 @@
 """Runs one case: checks it against the reference, times it, or both."""
 
+import contextlib
 import math
 import statistics
 import zlib
@@ -82,6 +83,9 @@ class Runner:
         names = descriptor.impls
         if case["--impl"]:
             names = _named(names, case["--impl"])
+            for text in () if names else case["--impl"]:  # Emulated kernels appear only by name.
+                with contextlib.suppress(dnn.Unimplemented):
+                    names += library.describe(self.engine, problem, text).impls
             if not names:
                 raise out_of_scope("no kernel that --impl names takes the problem")
         excluded = _named(names, case["--skip-impl"])

@@ -158,7 +158,7 @@ def attention(values, arguments, operand_bits=None):
 
 def check_results(pd, results, values, arguments):
     """Matrix instructions take the weights, and a dequantized cache, in query's type."""
-    on_tensor_cores = any(impl.startswith("nvidia") or impl.endswith("bf16") for impl in pd.impls)
+    on_tensor_cores = any(word in impl for impl in pd.impls for word in ("nvidia", "xmx", "bf16"))
     bits = {"f16": 11, "bf16": 8}[pd.args["query"].dtype] if on_tensor_cores else None
     expected = attention(values, arguments, bits)
     for name, result in results.items():

@@ -188,23 +188,27 @@ def epilogue(x, values, attr):
         return x / scale + zero
 
 
-def gated(exact, error, glu):
+def gated(exact, error, glu, samples):
     """The middle and the reach of what a Glu makes of values within `error` of `exact`."""
-    near = [exact + side * error for side in np.linspace(-1, 1, 9)]
-    gates = [ELTWISE[glu.alg](x[..., ::2].clip(max=glu.limit), glu.alpha, glu.beta) for x in near]
+    near = exact + np.multiply.outer(
+        np.linspace(-1, 1, samples), np.broadcast_to(error, exact.shape)
+    )
+    gates = ELTWISE[glu.alg](near[..., ::2].clip(max=glu.limit), glu.alpha, glu.beta)
     # An activation has the same slack here as it has when it is a post-op.
-    gates = [gate + side * (np.abs(gate) * 4e-6 + 2e-6) for gate in gates for side in (-1, 1)]
-    ups = [x[..., 1::2].clip(-glu.limit, glu.limit) + glu.shift for x in (near[0], near[-1])]
+    slack = np.abs(gates) * 4e-6 + 2e-6
+    gates = (gates - slack).min(axis=0), (gates + slack).max(axis=0)
+    ups = near[[0, -1], ..., 1::2].clip(-glu.limit, glu.limit) + glu.shift
     ends = np.stack([gate * up for gate in gates for up in ups])
     return (ends.max(axis=0) + ends.min(axis=0)) / 2, np.ptp(ends, axis=0) / 2
 
 
 def assert_within(result, exact, error, values, attr, dtype):
     """Each element must be a rounding of the epilogue of something within `error` of `exact`."""
-    if attr.post_ops and isinstance(attr.post_ops[0], Glu):
-        exact, error = gated(exact, error, attr.post_ops[0])
+    product = exact, error
     # A post-op such as swish may have its extreme inside the interval, between coarse samples.
     for samples in (9, 129) if attr.post_ops else (3,):
+        if attr.post_ops and isinstance(attr.post_ops[0], Glu):
+            exact, error = gated(*product, attr.post_ops[0], samples)
         sides = np.linspace(-1, 1, samples)
         ends = np.stack([epilogue(exact + side * error, values, attr) for side in sides])
         slack = np.abs(np.nan_to_num(ends, posinf=0, neginf=0)).max(axis=0) * 4e-6

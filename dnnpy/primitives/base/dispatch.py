@@ -99,7 +99,7 @@ def select(kernels: Kernels, problem: Problem, policy: Policy) -> Selection:
             is_named = policy.impl is not None and policy.impl.lower() in kernel.name.split(":")[-1]
             require(
                 is_named or policy.impl == kernel.name or not kernel.is_emulated(facts),
-                "the device lacks its instructions, and only impl= asks for their emulation",
+                "it is for other devices, and only impl= asks for its emulation",
             )
             own = _accepted(kernel, problem, facts, is_last=kernel is kernels[-1])
             if resolved is None and own is not problem:
