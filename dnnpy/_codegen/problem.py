@@ -22,7 +22,7 @@ ROW_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 4096)
 SUPER_SCALES, MINS, CODEBOOK = "super-scales", "mins", "a codebook"
 BLOCK_FEATURES = frozenset((SUPER_SCALES, MINS, CODEBOOK))
 """What a gemm's weights may have beyond a scale and a zero point; see include/dequantize.h."""
-RAGGED = "groups of rows"
+RAGGED, RAGGED_K = "groups of rows", "groups along K"
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)
@@ -156,7 +156,8 @@ class GemmProblem(Problem):
     """`dst[b, m, n] = epilogue(sum over k of src[b, m, k] * weights[b, k, n])`, dequantized.
 
     Views named `src*` run over (batch, M, K), `weights*` over (batch, K, N), the rest as dst.
-    With `offsets`, each row is computed for one batch only; see include/row_tiles.h.
+    With `offsets`, each row is computed for one batch only, or, if `is_ragged_k`, each batch sums
+    over a part of K; see include/row_tiles.h.
     """
 
     kind = "gemm"
@@ -164,6 +165,7 @@ class GemmProblem(Problem):
     fpmath: str = "strict"
     accumulation: str = "strict"
     rows_hint: int = 1
+    is_ragged_k: bool = False
 
     @property
     def src(self) -> View:
@@ -189,11 +191,17 @@ class GemmProblem(Problem):
 
     @property
     def is_ragged(self) -> bool:
-        return "offsets" in self.views
+        return "offsets" in self.views and not self.is_ragged_k
+
+    def row_tiles(self, height: int) -> int:
+        if self.is_ragged_k:
+            return self.batch * ceil_div(self.m, height)
+        return super().row_tiles(height)
 
     @property
     def features(self) -> frozenset[str]:
-        return super().features | self.block_features | frozenset([RAGGED] * self.is_ragged)
+        ragged = [RAGGED] * self.is_ragged + [RAGGED_K] * self.is_ragged_k
+        return super().features | self.block_features | frozenset(ragged)
 
     @property
     def block_features(self) -> frozenset[str]:
@@ -249,7 +257,7 @@ class GemmProblem(Problem):
         return math.gcd(*map(self.k_group, names))
 
     def mergeable_axes(self) -> Dims:
-        return () if self.is_ragged else tuple(range(len(self.dst.extents) - 2))
+        return () if "offsets" in self.views else tuple(range(len(self.dst.extents) - 2))
 
     def skips_axis(self, name: str, axis: int) -> bool:
         return name.startswith("weights") and axis == len(self.dst.extents) - 2

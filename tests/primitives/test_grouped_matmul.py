@@ -6,12 +6,12 @@ import numpy as np
 import ptxas
 import pytest
 from grouped_harness import CASES, check_grouped, grouped, run_grouped
-from harness import random_arguments
+from harness import assert_within, gemm_error, random_arguments
 
 import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
 from dnnpy import MemoryDesc as Desc
-from dnnpy.post_ops import Binary
+from dnnpy.post_ops import Binary, Glu, Sum
 from dnnpy.primitives.base.descriptor import lowerings_of, with_facts
 
 
@@ -77,6 +77,69 @@ def test_any_keeps_each_arguments_rank(engine):
 def test_bad_problems_are_named(engine, change, error, message):
     with pytest.raises(error, match=message):
         dnn.GroupedMatmulDesc(engine, **grouped(5, 3, 8, 6) | change)
+
+
+def along_k(m, g, k, n, types="f16:f16:f32", tags="ba:ab:abc", **attr):
+    shapes = {"src": (m, k), "weights": (k, n), "dst": (g, m, n)}
+    described = zip(shapes.items(), types.split(":"), tags.split(":"), strict=True)
+    descs = {name: Desc(dims, dtype, tag) for (name, dims), dtype, tag in described}
+    return descs | {"attr": Attr(**attr)}
+
+
+def check_along_k(pd, stream, values, offsets, descs=None):
+    result = run_grouped(pd, stream, values | {"offsets": offsets}, descs)
+    src, weights = (values[name].astype(np.float64) for name in ("src", "weights"))
+    ends = np.clip(offsets, 0, len(weights))
+    for g, part in enumerate(map(slice, (0, *ends[:-1]), ends)):
+        left, right = src[:, part], weights[part]
+        error = gemm_error(left, right, pd.args["src"].dtype, pd.attr)
+        own = {name: values[name][g] for name in values if name.startswith(("post_op", "dst"))}
+        assert_within(result[g], left @ right, error, own, pd.attr, pd.args["dst"].dtype)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        along_k(70, 7, 640, 75, post_ops=[Binary("mul", Desc((7, 1, 1), "f32")), Sum()]),
+        along_k(9, 7, 640, 48, "bf16:bf16:bf16", "ab:ba:acb"),
+        along_k(20, 7, 645, 64, "s8:s4:s32", "any:any:any"),
+    ],
+    ids=["as oneDNN lays it out", "contiguous along K", "integers"],
+)
+def test_groups_along_k_with_any_offsets(stream, rng, problem):
+    low, high = -(2**31), 2**31 - 1
+    rising = [0, 3, 3, 32, 32, 333, 631]
+    for pd in every_kernel(stream.engine, problem):
+        values = random_arguments(rng, pd.args)
+        for offsets in (rising, [high] * 7, [low] * 7, [37, -1, high, low, 5, 646, 2]):
+            check_along_k(pd, stream, values, offsets)
+
+
+def test_a_nan_stays_in_its_group_along_a_runtime_k(stream, rng):
+    for pd in every_kernel(stream.engine, along_k(5, 3, RUNTIME, 8, "f32:f32:f32")):
+        for k in (12, 150):
+            descs = {"src": Desc((5, k), "f32", "ba"), "weights": Desc((k, 8), "f32")}
+            values = random_arguments(rng, {**pd.args, **descs})
+            for poisoned in (2, 7):  # either side of group 1
+                values["src"][:, poisoned] = values["weights"][poisoned] = np.nan
+            result = run_grouped(pd, stream, values | {"offsets": [3, 7, 8]}, descs)
+            exact = values["src"][:, 3:7].astype(np.float64) @ values["weights"][3:7]
+            np.testing.assert_allclose(result[1], exact, atol=1e-5)
+            assert np.isnan(result[::2]).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dst": Desc((3, 5, 7), "f32")}, r"dst must be \(3, 5, 6\)"),
+        ({"bias": Desc((3, 6), "f32")}, "take no bias"),
+        ({"attr": Attr({"weights": Quant()})}, "scales for no argument"),
+        ({"dst": Desc((3, 5, 3), "f32"), "attr": Attr(post_ops=[Glu("relu")])}, "Glu"),
+    ],
+)
+def test_bad_groups_along_k_are_named(engine, change, message):
+    with pytest.raises(dnn.InvalidArguments, match=message):
+        dnn.GroupedMatmulDesc(engine, **along_k(5, 3, 8, 6) | change)
 
 
 def on_nvidia(engine, sm, problem):

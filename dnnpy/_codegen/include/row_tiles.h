@@ -7,10 +7,22 @@
 // A kernel that has found its tile sets M to the group's end, and goes on as a batched gemm does.
 // The host launches enough tiles for any offsets that rise. Others give rows that exist, but may
 // leave some out or repeat them.
+//
+// With RAGGED_K, `offsets` divides K instead: batch b sums from k_start(b) to k_end(b).
+
+#if RAGGED_K
+#define k_offset(b) min(max((idx)offsets_load_int(0, 0, b), (idx)0), (idx)K)
+#define k_start(b) ((b) ? k_offset((b) - 1) : 0)
+#define k_end(b) max(k_offset(b), (idx)k_start(b))
+#else
+#define RAGGED_K 0
+#define k_start(b) 0
+#define k_end(b) K
+#endif
 
 typedef struct { idx b, m, end; } RowTile;
 
-#if HAS_offsets
+#if HAS_offsets && !RAGGED_K
 #define group_end(b) min(max((idx)offsets_load_int(0, 0, b), (idx)0), M)
 #define group_start(b) ((b) ? group_end((b) - 1) : 0)
 #define tiles_between(start, end, height) ((idx)CEIL_DIV((uidx)max((end) - (start), (idx)0), (uidx)(height)))

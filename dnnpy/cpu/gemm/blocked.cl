@@ -73,8 +73,10 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
     const int strips = CEIL_DIV(tile.rows, HEIGHT), padded_rows = strips * HEIGHT;
 
     configure_tiles();
-    ROLLED for (idx start = 0; start < K; start += DEPTH) {
-        const int depth = SMALLER(DEPTH, K - start);
+    // Loads start on a whole vector. An empty range gets one block too, which stores its zeros.
+    const idx first_k = k_start(tile.b) / LANES * LANES, last_k = k_end(tile.b);
+    ROLLED for (idx start = first_k; start < last_k || (RAGGED_K && start == first_k); start += DEPTH) {
+        const int depth = SMALLER(DEPTH, last_k - start);
         prepare_src(ARGS, src, tile, padded_rows, start, depth);
         ROLLED for (int n = 0; n < tile.columns; n += PANEL) {
             prepare_panel(ARGS, &panel, tile.b, start, depth, tile.n + n);
@@ -83,16 +85,16 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
             const idx next_n = is_last ? tile.n : tile.n + n + PANEL;
             ROLLED for (int v = 0; v < VECTORS && n + LANES * v < tile.columns; v += WIDTH)
                 ROLLED for (int s = 0; s < strips; s++) {
-                    if (!IN_PLACE && next_k < K)
+                    if (!IN_PLACE && next_k < last_k)
                         request_panel(ARGS, tile.b, next_k, next_n, v / WIDTH * strips + s,
                                       VECTORS / WIDTH * strips);
                     const int m = s * HEIGHT;
-                    if (!IN_PLACE && src_has_runs && v == 0 && start + DEPTH < K)
+                    if (!IN_PLACE && src_has_runs && v == 0 && start + DEPTH < last_k)
                         request_src(ARGS, tile, m, start + DEPTH, n / PANEL);
                     const int left = n + LANES * v;
-                    const bool finishes = start + depth == K;
+                    const bool finishes = start + depth == last_k;
                     if (finishes) request_dst(ARGS, tile, m, left);
-                    if (start == 0) EACH_SUM sums[m + r].vectors[left / LANES + c] = 0;
+                    if (start == first_k) EACH_SUM sums[m + r].vectors[left / LANES + c] = 0;
                     multiply(sums + m, left / LANES, src + m, &panel, v, depth);
                     if (finishes) store_sums(ARGS, sums, tile, m, m + HEIGHT, left, left + LANES * WIDTH);
                 }

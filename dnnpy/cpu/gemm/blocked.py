@@ -1,7 +1,7 @@
 """The CPU gemm for any types and layouts."""
 
 from ..._codegen.kernel import Launch
-from ..._codegen.problem import GemmProblem
+from ..._codegen.problem import RAGGED_K, GemmProblem
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
 from ..._core.extents import round_up
@@ -10,6 +10,7 @@ from .tiles import Blocking, CpuGemm, has_integer_operands, has_runs, lanes, wei
 
 class GemmBlocked(CpuGemm):
     name = "cpu:gemm:blocked"
+    features = CpuGemm.features | {RAGGED_K}
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)
@@ -17,6 +18,7 @@ class GemmBlocked(CpuGemm):
         source.define(
             PACKING=1,
             IN_PLACE=False,
+            RAGGED_K=problem.is_ragged_k,
             HEIGHT=height,
             WIDTH=width,
             K_GROUP=weights_k_group(problem),

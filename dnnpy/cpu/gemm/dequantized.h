@@ -22,7 +22,7 @@ INLINE void transpose_panel(PARAMS, Panel* panel, idx b, idx start, idx stop, id
             UNROLLED for (int j = 0; j < LANES; j++) PANEL_AT(k - start + j, v) = square[j];
         }
         ROLLED for (; k < stop; k++)
-            PANEL_AT(k - start, v) = K % LANES ? stored_weights(ARGS, b, k, n) : 0;
+            PANEL_AT(k - start, v) = RAGGED_K || K % LANES ? stored_weights(ARGS, b, k, n) : 0;
     }
 }
 #endif
@@ -92,13 +92,18 @@ INLINE ints product(int x, ints weights) {
 #define product(x, weights) ((x) * (weights))
 #endif
 
+// Both operands are cleared there, since an earlier group may hold a NaN.
+#define EACH_K_BEFORE_GROUP(b) ROLLED for (int k = 0; RAGGED_K && start + k < k_start(b); k++)
+
 INLINE void prepare_src(PARAMS, BlockRow* block, Tile tile, int padded_rows, idx start, int depth) {
     pack_src(ARGS, block, tile, padded_rows, start, depth);
+    EACH_K_BEFORE_GROUP(tile.b) ROLLED for (int m = 0; m < tile.rows; m++) block[m].at[k] = 0;
     pair_src(block, padded_rows, depth);
 }
 
 INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx n) {
     fill_panel(ARGS, panel, b, start, start + depth, n);
+    EACH_K_BEFORE_GROUP(b) ROLLED EACH_VECTOR_OF_PANEL PANEL_AT(k, v) = 0;
     pair_panel(panel, depth);
 }
 

@@ -118,7 +118,7 @@ class Split:
     """A share is a multiple of this."""
 
     def length(self, problem: GemmProblem) -> int:
-        count = 1 if problem.is_ragged else self.count(problem)
+        count = 1 if "offsets" in problem.views else self.count(problem)
         return round_up(ceil_div(typical(problem.k), count), self.granule)
 
     def shares(self, problem: GemmProblem) -> int:

@@ -18,7 +18,7 @@ kernel void gemm_ref(PARAMS) {
     const long item = get_global_id(0);
     if (item >= (long)BATCH * M * N) return;
     const idx n = item % N, m = item / N % M;
-#if HAS_offsets
+#if HAS_offsets && !RAGGED_K
     const idx b = group_of_row(ARGS, m);
     if (item >= (long)M * N || b == BATCH) return;
 #else
@@ -27,8 +27,8 @@ kernel void gemm_ref(PARAMS) {
 
     real sum = 0;
     long exact_sum = 0;
-    for (idx start = 0, length; start < K; start += length) {
-        length = min((idx)K_GROUP, (idx)K - start);
+    for (idx start = k_start(b), length; start < k_end(b); start += length) {
+        length = min((idx)K_GROUP, (idx)k_end(b) - start);
         const sum_t src_zero = LOAD(src_zero_points, b, m, start);
         sum_t weights_zero = LOAD(weights_zero_points, b, start, n), k_group = 0;
 #if HAS_src_reductions

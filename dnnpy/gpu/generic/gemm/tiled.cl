@@ -124,7 +124,8 @@ kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ge
     const uint tile = get_group_id(0) / tiles_m, sheet = tile / tiles_n, split = sheet % SPLITS;
     ENTER_ROW_TILE(b, m0, sheet / SPLITS, get_group_id(0) % tiles_m, TILE_M);
     const idx n0 = tile % tiles_n * TILE_N, m = m0 + row, n = n0 + column;
-    const idx first_k = split * SPLIT_LENGTH, last_k = first_k + min((idx)SPLIT_LENGTH, K - first_k);
+    const idx first_k = k_start(b) + split * SPLIT_LENGTH;
+    const idx last_k = first_k + min((idx)SPLIT_LENGTH, k_end(b) - first_k);
 
     sum8 sums[ITEM_M];
     total8 totals[ITEM_M];
@@ -133,8 +134,10 @@ kernel THREAD_WIDTH __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ge
     rhs_t8 rhs_runs[TURNS(rhs)];
 #define k_group_end(start) (IN_K_GROUPS ? start + min((idx)K_GROUP, last_k - start) : last_k)
     idx k = first_k, start = k, end = k_group_end(k);
-    lhs_fetch(ARGS, lhs_runs, b, m0, k, end);
-    rhs_fetch(ARGS, rhs_runs, b, n0, k, end);
+    if (!RAGGED_K || k < last_k) {
+        lhs_fetch(ARGS, lhs_runs, b, m0, k, end);
+        rhs_fetch(ARGS, rhs_runs, b, n0, k, end);
+    }
 #pragma unroll 1
     for (int side = 0; k < last_k; side ^= 1) {
         lhs_stage(ARGS, lhs[side], lhs_runs, b, m0, k, end);

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...._codegen.kernel import Launch, require
-from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, RAGGED, RAGGED_K, GemmProblem
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import ceil_div, is_multiple
@@ -48,7 +48,7 @@ TILES = {
 
 class GemmTiled(TunableGemm[Tile]):
     name = "generic:gemm:tiled"
-    features = BLOCK_FEATURES | {RAGGED}
+    features = BLOCK_FEATURES | {RAGGED, RAGGED_K}
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return gemm_sums.k_contiguous_weights(problem)
@@ -69,7 +69,7 @@ class GemmTiled(TunableGemm[Tile]):
         tile, k_group = self.tile(problem, facts), _k_group(problem)
 
         def divides_k(size: int) -> bool:
-            return is_multiple(problem.k, size) and k_group % size == 0
+            return is_multiple(problem.k, size) and k_group % size == 0 and not problem.is_ragged_k
 
         source = GemmSource(problem, facts)
         for role, name in (("lhs", "src"), ("rhs", "weights")):
@@ -85,6 +85,7 @@ class GemmTiled(TunableGemm[Tile]):
             DEPTH=tile.depth,
             ITEM_M=tile.item_m,
             IN_K_GROUPS=k_group > 0,
+            RAGGED_K=problem.is_ragged_k,
             EVEN_DEPTH=divides_k(tile.depth),
         )
 
