@@ -70,6 +70,7 @@ def with_attributes(problem: Problem, case: Case) -> Problem:
         not (problem.dynamic and "dst" in problem.zero_points), "dynamic scales with a zero point"
     )
     _check_reductions(problem)
+    _check_grouped(problem)
     return problem
 
 
@@ -79,6 +80,8 @@ def _mask(policy: int | str, rank: int) -> int:
 
 
 def _quantized(problem: Problem, kind: str) -> list[str]:
+    if problem.groups and not problem.row_groups:
+        return []
     if problem.kind in ("matmul", "fc"):
         return ["src"] if kind == "reductions" else ["src", "weights", "dst"]
     if problem.kind == "reorder" and kind != "reductions":
@@ -145,6 +148,14 @@ def _check_reductions(problem: Problem) -> None:
         require(full and quant.groups[:1] == (1,), "reductions need every mask bit and groups 1xG")
 
 
+def _check_grouped(problem: Problem) -> None:
+    if problem.groups:
+        is_staged = problem.dynamic or FORMATS[problem.tensors["dst"].dtype].bits == 4
+        require(not is_staged, "a grouped matmul takes no 4-bit dst or dynamic scales")
+        is_random = problem.dropout or problem.stochastic
+        require(not is_random, "a grouped matmul takes no dropout or stochastic rounding")
+
+
 def _post_op(problem: Problem, index: int, op: PostOp) -> PostOp:
     """Checks one entry, and adds the tensors that it reads to the problem's."""
     if op.kind not in ("sum", "eltwise", "binary", "select", "prelu"):
@@ -164,6 +175,9 @@ def _post_op(problem: Problem, index: int, op: PostOp) -> PostOp:
     ):
         if operand:
             problem.tensors[name] = _operand_tensor(operand, dst)
+    if problem.row_groups and op.kind == "binary" and op.operand and not _mask(op.operand.mask, 2):
+        dims = (len(problem.row_groups.sizes), 1, 1)  # oneDNN's [G, 1] could be [M, 1].
+        problem.tensors[f"post_op_{index}"] = make_tensor(dims, op.operand.dtype, "abc")
     if op.kind == "prelu" and op.operand:
         resolved = attrs.evolve(op.operand, mask=_mask(op.operand.mask, len(dst.dims)))
         return attrs.evolve(op, operand=resolved)

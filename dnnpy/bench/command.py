@@ -22,7 +22,7 @@ after them, and a comma lists alternatives. FILE holds more of the same, or is a
   dnnpy bench --matmul --dt=f32,f16:u4:f16 --attr-post-ops=,relu 4x256:256x64
 
 drivers  --matmul  MxK:KxN          --dt --stag --wtag --dtag --strides --bia-dt --bia_mask
-                                    --runtime_dims_masks
+                                    --runtime_dims_masks --grouped=DIM:COUNT:SIZE+SIZE...
          --ip      mbNicNihNiwNocN  --dir --dt --stag --wtag --dtag --bia-dt --mb
          --reorder DIMS             --sdt --ddt --stag --dtag --strides --runtime-dim-mask
          --concat  DIMS:DIMS...     --sdt --ddt --stag --dtag --axis

@@ -8,8 +8,8 @@ import attrs
 from . import algorithms
 from .attributes import check_eltwise, make_tensor, masked, with_attributes
 from .formats import FORMATS
-from .problem import Dims, Problem, Skip, Tensor, out_of_scope, require
-from .script import Case
+from .problem import Dims, Groups, Problem, Skip, Tensor, out_of_scope, require
+from .script import Case, Choice
 
 T = TypeVar("T")
 
@@ -51,8 +51,10 @@ def _broadcast(left: Dims, right: Dims) -> Dims:
 
 
 def _matmul(case: Case) -> Problem:
-    if case["--encoding"].strip(":") or case["--grouped"]:
-        raise out_of_scope("sparse or ragged memory")
+    if case["--encoding"].strip(":"):
+        raise out_of_scope("sparse memory")
+    if case["--grouped"]:
+        return _grouped_matmul(case, case["--grouped"])
     src, weights, *stated = case.shapes
     require(len(src) == len(weights) >= 2, "src and weights need one rank, of at least 2")
     require(src[-1] == weights[-2], "K differs between src and weights")
@@ -65,18 +67,50 @@ def _matmul(case: Case) -> Problem:
     require(agree, "the runtime masks of src and weights disagree")
     masks = (left, right, left & columns - 1 | right & columns)
 
-    options = {"src": "--stag", "weights": "--wtag", "dst": "--dtag"}
-    described = zip(
-        (src, weights, dst), _each(case["--dt"], 3), case["--strides"], masks, strict=True
-    )
-    tensors = {
-        name: _laid_out(case, option, *details)
-        for (name, option), details in zip(options.items(), described, strict=True)
-    }
+    tensors = _matrices(case, (src, weights, dst), masks)
     if case["--bia-dt"]:
         bias = make_tensor(masked(dst, case["--bia_mask"]), case["--bia-dt"], "abx")
         tensors["bias"] = attrs.evolve(bias, runtime_mask=masks[2] & case["--bia_mask"])
     return Problem("matmul", tensors)
+
+
+def _matrices(case: Case, shapes: Sequence[Dims], runtime_masks: Dims) -> dict[str, Tensor]:
+    options = {"src": "--stag", "weights": "--wtag", "dst": "--dtag"}
+    described = zip(shapes, _each(case["--dt"], 3), case["--strides"], runtime_masks, strict=True)
+    return {
+        name: _laid_out(case, option, *details)
+        for (name, option), details in zip(options.items(), described, strict=True)
+    }
+
+
+def _grouped_matmul(case: Case, groups: Groups) -> Problem:
+    src, weights, *stated = case.shapes
+    count, along_k = len(groups.sizes), groups.axis
+    form = "groups along K need MxK:KxN" if along_k else "groups of rows need MxK:GxKxN"
+    require((len(src), len(weights)) == (2, 3 - along_k), form)
+    require(along_k or weights[0] == count, "G differs between --grouped and the weights")
+    require(src[-1] == weights[-2], "K differs between src and weights")
+    require(groups.ends[-1] == src[along_k], f"the groups' sizes do not add up to {'MK'[along_k]}")
+    dst = (*[count] * along_k, src[0], weights[-1])
+    require(stated in ([], [dst]), "the dims given for dst are not the product's")
+
+    left, right = (*case["--runtime_dims_masks"], 0)[:2]
+    of_matrix, of_count = divmod(right, 2 - along_k)
+    require(not of_count, "a runtime number of groups")
+    require(left >> 1 & 1 == of_matrix & 1, "the runtime masks of src and weights disagree")
+    masks = (left, right, (left & 1 | of_matrix & 2) << along_k)
+
+    # In oneDNN the divided axis is outermost.
+    implied = {"--stag": "ba", "--wtag": "ab"} if along_k else {"--stag": "ab", "--dtag": "ab"}
+    tags = {option: Choice("", tag) for option, tag in implied.items() if case[option] == "any"}
+    tensors = _matrices(attrs.evolve(case, choices=case.choices | tags), (src, weights, dst), masks)
+    tensors["offsets"] = make_tensor((count,), "s32", "a")
+    if case["--bia-dt"]:
+        require(not along_k, "groups along K take no bias")
+        require(case["--bia_mask"] == 2, "a grouped matmul's bias has the mask 2")
+        bias = make_tensor((count, dst[1]), case["--bia-dt"], "ab")
+        tensors["bias"] = attrs.evolve(bias, runtime_mask=masks[2] & 2)
+    return Problem("matmul", tensors, groups=groups)
 
 
 def _ip(case: Case) -> Problem:

@@ -33,6 +33,8 @@ def fill(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
         )
     if problem.in_place and problem.result in data:  # a sum reads what the source holds
         data[problem.result] = data[problem.in_place]
+    if problem.groups:
+        data["offsets"] = np.array(problem.groups.ends, np.int32)
     if "src" in problem.reductions:
         starts = np.arange(0, data["src"].shape[-1], problem.reductions["src"].groups[1])
         data["src_reductions"] = np.add.reduceat(data["src"].astype(np.int32), starts, -1, np.int32)

@@ -67,6 +67,8 @@ def describe(engine: dnn.Engine, problem: Problem, impl: str | None = None) -> A
     def given(*names: str) -> list[Any]:
         return [descs.get(name) for name in names]
 
+    if problem.groups:
+        return dnn.GroupedMatmulDesc(engine, *given("src", "weights", "dst", "bias"), **common)
     if problem.kind in ("matmul", "fc"):
         maker = dnn.MatmulDesc if problem.kind == "matmul" else dnn.FullyConnectedDesc
         return maker(engine, *given("src", "weights", "dst", "bias"), **common)
@@ -155,6 +157,8 @@ class Arguments:
 
         def memory(name: str) -> dnn.Memory:
             dtype, desc = self._tensors[name].dtype, self._descs[name]
+            if name == "offsets" and (groups := self._problem.groups):
+                return self._upload(name, desc, np.array(groups.ends, np.int32).view(np.uint8))
             values = rng.choice(pools.get(name, np.ones(1, FORMATS[dtype].storage)), 8186)
             raw = layouts.pack(
                 Tensor(values.shape, dtype, "a"), values, 8186 * FORMATS[dtype].bits // 8

@@ -12,6 +12,9 @@ _MARK = re.compile("_verbose,", re.IGNORECASE)
 _HEAD = re.compile(rf"{_PREFIX}(?:v\d+,)?(?:[\d.e+]+,)?(?:primitive,)?", re.IGNORECASE)
 _EVENT = re.compile(r"(exec(?::external)?|create(?::\w*cache_\w+)?),", re.IGNORECASE)
 _DRIVERS = ("matmul", "ip", "reorder", "concat", "binary", "eltwise")
+_LACKING = re.compile(r"\b(?:super-scales|super-mins|mins|codebooks|fpmath:s8|dynamic|glu_\w+)\b")
+_GROUPED_MEMORY = re.compile(r"sparse:grouped:([01]):(\d+)")
+_MAX_GROUPS = 1 << 16
 _DIRECTIONS = {
     "forward_training": "FWD_D",
     "forward_inference": "FWD_I",
@@ -56,11 +59,13 @@ def events(text: str) -> Iterator[tuple[int, str]]:
 def case_words(event: str) -> tuple[str, ...]:
     """Raises ValueError for an event that cannot be replayed."""
     operation, kind, direction, desc_texts, attributes, auxiliary, shape = _fields(event)
-    driver = "ip" if kind == "inner_product" else kind
+    driver = {"inner_product": "ip", "grouped_matmul": "matmul"}.get(kind, kind)
     if kind == "gemm" and " wei:" in desc_texts:  # a BLAS call of dnnpy's
         driver = "matmul"
     if driver not in _DRIVERS:
         return (f"{OTHER_PRIMITIVE}{kind} {shape}",)
+    if lacking := _LACKING.search(attributes):
+        raise ValueError(f"bench does not have the attribute {lacking[0]}")
     if "*" in shape:
         if operation.lower().startswith("create"):  # The executions name the real shapes.
             return ()
@@ -69,6 +74,11 @@ def case_words(event: str) -> tuple[str, ...]:
     if driver == "concat" and "axis" not in extras:
         raise ValueError("the log does not give the axis of this concat")
     shape = old_logs.shape(driver, shape.split(" ")[0])
+    if encoded := _GROUPED_MEMORY.search(desc_texts):  # oneDNN's grouped matmul
+        extras["groups"] = encoded[2]
+        desc_texts = _GROUPED_MEMORY.sub(lambda m: f"blocked:{('ab', 'ba')[int(m[1])]}", desc_texts)
+        if re.search(r"binary_\w+:\w+:1\b", attributes):
+            raise ValueError("the log does not say whether an operand goes by the row or the group")
     upgraded = old_logs.descs(desc_texts)
     descs = [desc for desc in map(_desc, upgraded.split()) if desc.dtype != "undef"]
     options = _layout_options(driver, descs, extras)
@@ -87,6 +97,10 @@ def case_words(event: str) -> tuple[str, ...]:
         options.update(stag="ab", wtag="ba" if options["wtag"] in ("hwio", "cdba") else "ab")
     if options.get("bia_mask") == "":  # Early logs have none; a bias usually varies along N.
         options["bia_mask"] = str(1 << shape.partition(":")[0].count("x"))
+    if driver == "matmul" and (encoded or kind == "grouped_matmul"):
+        options["grouped"] = _even_groups(shape, syntax.count(extras.get("groups", "0")))
+        if options["grouped"].startswith("0"):
+            attributes = _with_group_masks(attributes, extras.get("by_group", "").split("+"))
     words = [f"--{name}={value}" for name, value in options.items()]
     return (f"--{driver}", *words, *map(_attribute, attributes.split()), shape)
 
@@ -190,6 +204,33 @@ def _with_joined_rows(attributes: str, rank: int) -> str:
     attributes = re.sub(r"(binary_\w+:\w+:)(\d{1,4})(?::[a-zA-Z]\w*)?", joined, attributes)
     attributes = re.sub(r"\b((?:src|dst|prelu):)(\d{1,4})", joined, attributes)
     return re.sub(r"(attr-dropout:)(?!undef)\w+", r"\1any", attributes)
+
+
+def _even_groups(shape: str, count: int) -> str:
+    """The value of --grouped. No log holds the offsets."""
+    if not 0 < count <= _MAX_GROUPS:
+        raise ValueError(f"the log does not give a number of groups from 1 to {_MAX_GROUPS}")
+    src, weights, *_ = syntax.several(syntax.dims, 2, 3)(shape)
+    axis = int(len(weights) == 2)
+    size, longer = divmod(src[-1] if axis else src[0], count)
+    return f"{axis}:{count}:" + "+".join(str(size + (g < longer)) for g in range(count))
+
+
+def _with_group_masks(attributes: str, by_group: list[str]) -> str:
+    """Under --grouped, a binary post-op's mask 0 is one value a group. `by_group` has indices."""
+
+    def entry(index: int, text: str) -> str:
+        single = re.match(r"(binary_(?!select)\w+:\w+:)([01])\b", text)
+        if single and str(index) in by_group:
+            return f"{single[1]}0"
+        if str(index) in by_group or (single and single[2] == "0"):
+            raise ValueError(f"--grouped has no mask for the operand of post-op {index}")
+        return text
+
+    def chain(match: re.Match[str]) -> str:
+        return "+".join(entry(*each) for each in enumerate(re.split(r"\+(?!\d)", match[0])))
+
+    return re.sub(r"(?<=attr-post-ops:)\S+", chain, attributes)
 
 
 def _attribute(text: str) -> str:

@@ -89,7 +89,7 @@ _OWN = {
         "--bia_mask": Option("2", syntax.count),
         "--runtime_dims_masks": Option("0", several(syntax.count, 1, 2)),
         "--encoding": Option("", str),
-        "--grouped": Option("", str, alternatives=False),
+        "--grouped": Option("", syntax.groups),
     },
     "ip": {
         **_PRODUCT,

@@ -1,5 +1,6 @@
 """One test case as plain values, which the fill, the reference and the library all work from."""
 
+import itertools
 import math
 
 import attrs
@@ -77,6 +78,18 @@ class Dropout:
 
 
 @attrs.frozen
+class Groups:
+    """How a grouped matmul divides an axis of src: 0 is M, and 1 is K."""
+
+    axis: int
+    sizes: Dims
+
+    @property
+    def ends(self) -> list[int]:
+        return list(itertools.accumulate(self.sizes))
+
+
+@attrs.frozen
 class Problem:
     """`tensors` holds every tensor argument under the name that `execute` takes."""
 
@@ -99,6 +112,7 @@ class Problem:
     accumulation: str = "strict"
     deterministic: bool = False
     scratchpad: str = "library"
+    groups: Groups | None = None
 
     @property
     def dynamic(self) -> Quant | None:
@@ -110,6 +124,10 @@ class Problem:
     def outputs(self) -> list[str]:
         extra = [name for name in ("diff_bias", "dropout_mask") if name in self.tensors]
         return [self.result, *extra, *(["dst_scales"] if self.dynamic else [])]
+
+    @property
+    def row_groups(self) -> Groups | None:
+        return self.groups if self.groups and self.groups.axis == 0 else None
 
     @property
     def sources(self) -> list[str]:

@@ -5,7 +5,7 @@ import numpy as np
 from . import algorithms, sdpa
 from .bounds import ULP, Bounds
 from .formats import FORMATS, Array, is_power_of_two, round_to
-from .problem import PRODUCTS, Dims, Dropout, PostOp, Problem, Quant
+from .problem import PRODUCTS, Dims, Dropout, Groups, PostOp, Problem, Quant
 
 Data = dict[str, Array]
 
@@ -42,6 +42,8 @@ def expected(problem: Problem, data: Data, got: Data) -> dict[str, Bounds]:
 def unconverted(problem: Problem, data: Data, got: Data) -> dict[str, Bounds]:
     outputs = {}
     value = _operation(problem, data)
+    if problem.row_groups:
+        data = _by_row(data, problem.row_groups)
     if "bias" in data:
         value += Bounds.exactly(data["bias"])
     if problem.dropout:
@@ -65,6 +67,13 @@ def unconverted(problem: Problem, data: Data, got: Data) -> dict[str, Bounds]:
     if "diff_bias" in problem.tensors:
         outputs["diff_bias"] = Bounds.exactly(data["diff_dst"].astype(np.float64).sum(axis=0))
     return outputs
+
+
+def _by_row(data: Data, groups: Groups) -> Data:
+    """Gives each row its group's bias, and its group's value of each [G, 1, 1] operand."""
+    names = [n for n in data if n == "bias" or (n.startswith("post_op") and data[n].ndim == 3)]
+    matrices = {name: data[name] if name == "bias" else data[name][:, 0] for name in names}
+    return data | {name: values.repeat(groups.sizes, 0) for name, values in matrices.items()}
 
 
 def _spread(values: Array, quant: Quant, dims: Dims) -> Array:
@@ -125,13 +134,19 @@ def _product(problem: Problem, data: Data) -> Bounds:
             values *= _parameter(problem, data, arg, "scales")
             exact &= is_power_of_two(data[f"{arg}_scales"].astype(np.float64))
         factors.append(values)
-    total = Bounds.exactly(_contract(problem.kind, *factors))
+    total = Bounds.exactly(_contract(problem, *factors))
     if exact:
         return total
-    return total.widened(0, 4 * ULP * _contract(problem.kind, *map(np.abs, factors)))
+    return total.widened(0, 4 * ULP * _contract(problem, *map(np.abs, factors)))
 
 
-def _contract(kind: str, left: Array, right: Array) -> Array:
+def _contract(problem: Problem, left: Array, right: Array) -> Array:
+    kind = problem.kind
+    if groups := problem.groups:
+        parts = np.split(left, groups.ends[:-1], groups.axis)
+        matrices = np.split(right, groups.ends[:-1]) if groups.axis else list(right)
+        products = [part @ matrix for part, matrix in zip(parts, matrices, strict=True)]
+        return np.stack(products) if groups.axis else np.concatenate(products)
     if kind == "matmul":
         return np.asarray(left @ right)
     summed = {"fc": list(range(1, left.ndim)), "fc_backward_weights": [0]}.get(kind)

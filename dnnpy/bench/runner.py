@@ -131,6 +131,8 @@ class Runner:
         text = f"min_ms:{best * 1e3:.4g} median_ms:{statistics.median(rounds) * 1e3:.4g}"
         if problem.kind in PRODUCTS:
             flops = 2 * problem.tensors[problem.result].size * problem.factors()[2]
+            if problem.groups and not problem.row_groups:  # The groups share the terms.
+                flops //= len(problem.groups.sizes)
             text += f" GFLOP/s:{flops / best / 1e9:.4g}"
         return f"{text} GB/s:{nbytes / best / 1e9:.4g}"
 

@@ -88,7 +88,8 @@ class _Product(NamedTuple):
             return (self.state["--mb"][0].value or self.shapes[0][0]) * sizes[1]
         if self.driver == "matmul":
             src, weights = self.shapes[:2]
-            return math.prod(map(max, src[:-1], (*weights[:-2], 1))) * math.prod(weights[-2:])
+            batch = weights[:-2] if len(src) > 2 else ()  # A row meets one group's weights.
+            return math.prod(map(max, src[:-1], (*batch, 1))) * math.prod(weights[-2:])
         if self.driver == "sdpa":
             query, key, value = self.shapes
             return math.prod(query[:-1]) * (math.prod(key[-2:]) + math.prod(value[-2:]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import algorithms, layouts
 from .formats import FORMATS
-from .problem import Dims, Dropout, Operand, PostOp, Quant
+from .problem import Dims, Dropout, Groups, Operand, PostOp, Quant
 
 T = TypeVar("T")
 
@@ -155,6 +155,7 @@ def binary_alg(text: str) -> str:
 
 
 def _operand(kind: str, policy: str, layout: str = "", steps: str = "") -> Operand:
+    layout = "abx" if layout.lower() == "grouped" else layout  # Its values lie row by row.
     return Operand(dtype(kind), _policy(policy or "0"), tag(layout or "any"), strides(steps))
 
 
@@ -217,6 +218,21 @@ def dropout(text: str) -> Dropout | None:
         integer(offset or "0"),
         boolean(on_host or "false"),
     )
+
+
+def groups(text: str) -> Groups | None:
+    """DIM:COUNT:SIZE+SIZE...[:HINT]. The hint bounds the sizes, and dnnpy needs none."""
+    if not text:
+        return None
+    axis, stated, listed, hint = fields(text, 4)
+    if axis not in ("0", "1") or not listed:
+        raise ValueError("write DIM:COUNT:SIZES, as in 0:3:8+0+4; DIM is 0 for M, or 1 for K")
+    sizes = tuple(map(count, listed.split("+")))
+    if len(sizes) != count(stated):
+        raise ValueError(f"{len(sizes)} sizes are listed for {stated} groups")
+    if 0 < count(hint or "0") < max(sizes):
+        raise ValueError(f"the hint, {hint}, is below the largest size, {max(sizes)}")
+    return Groups(int(axis), sizes)
 
 
 def fc_shape(text: str) -> tuple[Dims, Dims]:

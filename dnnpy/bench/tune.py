@@ -31,6 +31,8 @@ def main(argv: Sequence[str]) -> int:
         try:
             if case.driver not in ("matmul", "ip"):
                 raise Skip(case.skip or "only matmul and ip have tiles")
+            if case.driver == "matmul" and case["--grouped"]:
+                raise Skip("the tuner has no offsets for a grouped matmul")
             descriptor = library.describe(
                 engine, problem_of(case), next(iter(case["--impl"]), None)
             )
