@@ -87,11 +87,11 @@ class Problem:
         """What a kernel would overlook unless it was written for it, in words."""
         return frozenset()
 
-    def row_tiles(self, height: int) -> int:
+    def row_tiles(self, height: int, alignment: int = 1) -> int:
         """Over all batches. With `offsets`, the most that any values of them give."""
         if "offsets" not in self.views:
             return self.batch * ceil_div(self.m, height)
-        return (self.m + min(self.batch, self.m) * (height - 1)) // height
+        return (self.m + min(self.batch, self.m) * (height - 1 + alignment - 1)) // height
 
     def mergeable_axes(self) -> Dims:
         """Each axis that may merge with the next, if the views allow it."""
@@ -193,10 +193,10 @@ class GemmProblem(Problem):
     def is_ragged(self) -> bool:
         return "offsets" in self.views and not self.is_ragged_k
 
-    def row_tiles(self, height: int) -> int:
+    def row_tiles(self, height: int, alignment: int = 1) -> int:
         if self.is_ragged_k:
             return self.batch * ceil_div(self.m, height)
-        return super().row_tiles(height)
+        return super().row_tiles(height, alignment)
 
     @property
     def features(self) -> frozenset[str]:

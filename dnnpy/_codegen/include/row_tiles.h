@@ -8,6 +8,9 @@
 // The host launches enough tiles for any offsets that rise. Others give rows that exist, but may
 // leave some out or repeat them.
 //
+// With ROW_ALIGNMENT, a group's first tile starts on a multiple of it, and the kernel must not store
+// the rows before group_start(b).
+//
 // With RAGGED_K, `offsets` divides K instead: batch b sums from k_start(b) to k_end(b).
 
 #if RAGGED_K
@@ -23,6 +26,9 @@
 typedef struct { idx b, m, end; } RowTile;
 
 #if HAS_offsets && !RAGGED_K
+#ifndef ROW_ALIGNMENT
+#define ROW_ALIGNMENT 1
+#endif
 #define group_end(b) min(max((idx)offsets_load_int(0, 0, b), (idx)0), M)
 #define group_start(b) ((b) ? group_end((b) - 1) : 0)
 #define tiles_between(start, end, height) ((idx)CEIL_DIV((uidx)max((end) - (start), (idx)0), (uidx)(height)))
@@ -30,7 +36,9 @@ typedef struct { idx b, m, end; } RowTile;
 // Beyond the last tile, m = end.
 INLINE RowTile find_row_tile(PARAMS, idx tile, idx height) {
     for (idx b = 0, start = 0; b < BATCH; b++) {
-        const idx end = group_end(b), tiles = tiles_between(start, end, height);
+        const idx end = group_end(b);
+        if (start < end) start -= start % ROW_ALIGNMENT;
+        const idx tiles = tiles_between(start, end, height);
         if (tile < tiles) return (RowTile){b, start + tile * height, end};
         tile -= tiles, start = end;
     }
@@ -56,6 +64,7 @@ INLINE idx group_of_row(PARAMS, idx m) {
     const idx batch = own.b, row = own.m;                     \
     rt.m = own.end
 #else
+#define group_start(b) 0
 #define TILES_PER_SHEET(height) CEIL_DIV((uidx)M, height)
 #define ENTER_ROW_TILE(batch, row, sheet, tile, height) const idx batch = sheet, row = (tile) * (height)
 #endif

@@ -17,8 +17,8 @@ SUBGROUP_KERNEL __attribute__((reqd_work_group_size(SUBGROUPS * LANES, 1, 1)))
 void gemm_slm(PARAMS) {
     local operand2 shared[DEPTH][LANES];
     const int subgroup = SUBGROUP_ID;
-    const Corner at = {
-        get_group_id(2), (get_group_id(0) * SUBGROUPS + subgroup) * ROWS, get_group_id(1) * PANEL};
+    ENTER_ROW_TILE(b, top, get_group_id(2), get_group_id(0), SUBGROUPS * ROWS);
+    const Corner at = {b, top + subgroup * ROWS, get_group_id(1) * PANEL};
 
     operand2 sums[ROWS];
     clear(sums);

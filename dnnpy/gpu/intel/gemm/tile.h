@@ -14,6 +14,7 @@
 // FINE_GROUPS  the weights' parameters may change between any two k
 // SCALING      when the weights' scale is applied: AT_END, PER_K_GROUP or PER_WEIGHT
 
+#include "_codegen/include/row_tiles.h"
 #include "gpu/intel/subgroups.h"
 
 #define PANEL (2 * LANES)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from ...._codegen.kernel import Grid, Kernel, require
-from ...._codegen.problem import GemmProblem
+from ...._codegen.problem import RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.view import View
 from ...._core.device_facts import DeviceFacts
@@ -28,6 +28,8 @@ class Scaling(enum.IntEnum):
 
 
 class IntelGemm(Kernel[GemmProblem]):
+    features = frozenset((RAGGED,))
+
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         """Panels of word rows. Every Intel gemm reads them, so one copy serves any M."""
         weights = problem.weights
@@ -84,8 +86,10 @@ def tile_source(
 def tile_grid(problem: GemmProblem, rows: int, subgroups: int) -> Grid:
     """A work-group for each `rows` rows of a panel. Neighbours share a panel, for the cache."""
     size = subgroups * LANES
-    tiles = ceil_div(problem.m, rows) * size, ceil_div(problem.n, PANEL), problem.batch
-    return tiles, (size, 1, 1)
+    down, sheets = ceil_div(problem.m, rows), problem.batch
+    if problem.is_ragged:
+        down, sheets = 1, problem.row_tiles(rows)
+    return (down * size, ceil_div(problem.n, PANEL), sheets), (size, 1, 1)
 
 
 def reads_src_blocks(problem: GemmProblem) -> bool:

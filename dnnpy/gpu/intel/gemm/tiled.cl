@@ -22,7 +22,8 @@ INLINE void sum_k_group(PARAMS, Corner at, idx start, idx end, Group group, oper
 
 SUBGROUP_KERNEL __attribute__((reqd_work_group_size(SLICES * LANES, 1, 1)))
 void gemm_tiled(PARAMS) {
-    const Corner at = {get_group_id(2), get_group_id(0) * ROWS, get_group_id(1) * PANEL};
+    ENTER_ROW_TILE(b, top, get_group_id(2), get_group_id(0), ROWS);
+    const Corner at = {b, top, get_group_id(1) * PANEL};
     const int slice = SLICES > 1 ? SUBGROUP_ID : 0;
     const idx share = CEIL_DIV(K, SLICES * LANES) * LANES;
     const idx last = min((slice + 1) * share, (idx)K);

@@ -13,6 +13,7 @@
 // K_GROUP  a run of K, in whole steps, over which no parameter changes; 0 for all of K
 // SCALING  when the weights' scale is applied: AT_END, PER_K_GROUP or PER_WEIGHT
 
+#include "_codegen/include/row_tiles.h"
 #include "gpu/intel/xmx.h"
 
 #define ROW_FRAGMENTS (ROWS / FRAGMENT_ROWS)
@@ -37,22 +38,30 @@ typedef struct { idx b, m, n; int down, across, split; } Work;
 // both operands in the last-level cache.
 #define BAND 8u
 
-INLINE Work find_work(PARAMS) {
-    const uint down = CEIL_DIV(M, SUBGROUPS_M * ROWS), across = CEIL_DIV(N, SUBGROUPS_N * COLUMNS);
+// The work-group's tile, as its row and column among the tiles.
+INLINE uint2 find_tile(PARAMS) {
+    const uint across = CEIL_DIV(N, SUBGROUPS_N * COLUMNS), down = (uint)get_num_groups(0) / across;
     const uint group = get_group_id(0), top = group / (BAND * across) * BAND;
-    const uint height = min(down - top, BAND), place = group - top * across, subgroup = SUBGROUP_ID;
-    Work at = {.b = get_group_id(1), .split = subgroup % SPLITS};
+    const uint height = min(down - top, BAND), place = group - top * across;
+    return (uint2)(top + place % height, place / height);
+}
+
+INLINE Work find_work(idx b, idx m, idx n) {
+    const uint subgroup = SUBGROUP_ID;
+    Work at = {.b = b, .split = subgroup % SPLITS};
     at.across = subgroup / SPLITS % SUBGROUPS_N;
     at.down = subgroup / SPLITS / SUBGROUPS_N % SUBGROUPS_M;
-    at.m = ((top + place % height) * SUBGROUPS_M + at.down) * ROWS;
-    at.n = (place / height * SUBGROUPS_N + at.across) * COLUMNS;
+    at.m = m + at.down * ROWS;
+    at.n = n + at.across * COLUMNS;
     return at;
 }
 
 SUBGROUP_KERNEL __attribute__((reqd_work_group_size(SUBGROUPS_M * SUBGROUPS_N * SPLITS * LANES, 1, 1)))
 void gemm_xmx(PARAMS) {
     local Stage stages[SUBGROUPS_M * SUBGROUPS_N][SPLITS] __attribute__((aligned(32)));
-    const Work at = find_work(ARGS);
+    const uint2 tile = find_tile(ARGS);
+    ENTER_ROW_TILE(b, top, RAGGED ? tile.x : get_group_id(1), tile.x, SUBGROUPS_M * ROWS);
+    const Work at = find_work(b, top, tile.y * SUBGROUPS_N * COLUMNS);
     const idx unit = K_GROUP ? K_GROUP : STEP, share = CEIL_DIV(CEIL_DIV((long)K, unit), SPLITS) * unit;
     const idx first = min((long)at.split * share, (long)K);
     const idx end = at.m < M && at.n < N ? first + min(share, (idx)K - first) : first;

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ...._codegen.kernel import Grid, Launch, flat_grid, require
-from ...._codegen.problem import GemmProblem
+from ...._codegen.problem import RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
@@ -21,6 +21,7 @@ _ROWS_THAT_REPAY_A_COPY = 9
 
 class _GemmXmx(XmxKernel[GemmProblem], TunableGemm[Tile]):
     fuses_glu = True
+    features = frozenset((RAGGED,))
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         weights = problem.weights
@@ -51,6 +52,9 @@ class _GemmXmx(XmxKernel[GemmProblem], TunableGemm[Tile]):
         self._define_operands(source, problem, facts, tile, tile.large_grf)
         for name in copied:
             self._book_copy(source, problem, tile, name)
+        # The copy of src is cut into fragments from row 0, wherever the groups start.
+        alignment = tile.fragment_rows if "src" in copied else 1
+        source.define(RAGGED=problem.is_ragged, ROW_ALIGNMENT=alignment)
         source.define(
             **{mode.name: mode.value for mode in (*Load, *Scaling)},
             ROWS=tile.rows,
@@ -77,9 +81,10 @@ class _GemmXmx(XmxKernel[GemmProblem], TunableGemm[Tile]):
         size = tile.subgroups * self.lanes
 
         def grid(p: GemmProblem) -> Grid:
-            down = ceil_div(p.m, tile.rows * tile.subgroups_m)
+            sheets = 1 if p.is_ragged else p.batch
+            down = p.row_tiles(tile.rows * tile.subgroups_m, alignment) // sheets
             across = ceil_div(p.n, tile.columns * tile.subgroups_n)
-            return (down * across * size, p.batch), (size, 1)
+            return (down * across * size, sheets), (size, 1)
 
         return [
             *(self._copy(problem, facts, tile, name) for name in copied),

@@ -52,7 +52,7 @@ INLINE void finish_tile(PARAMS, Work at, Totals totals[ROW_FRAGMENTS][COLUMN_FRA
 #pragma unroll 1
             for (int split = 1; split < SPLITS; split++) total += ((local Total8*)(stages + split))[chunk];
             const idx m = at.m + pass * FRAGMENT_ROWS + chunk / (COLUMNS / 8), n = at.n + chunk % (COLUMNS / 8) * 8;
-            if (m < M && n < N) store_totals(ARGS, total, at.b, m, n);
+            if ((!RAGGED || m >= group_start(at.b)) && m < M && n < N) store_totals(ARGS, total, at.b, m, n);
         }
         if (ROW_FRAGMENTS > 1) stage_barrier();
     }
