@@ -22,7 +22,7 @@ INLINE void transpose_panel(PARAMS, Panel* panel, idx b, idx start, idx stop, id
             UNROLLED for (int j = 0; j < LANES; j++) PANEL_AT(k - start + j, v) = square[j];
         }
         ROLLED for (; k < stop; k++)
-            PANEL_AT(k - start, v) = RAGGED_K || K % LANES ? stored_weights(ARGS, b, k, n) : 0;
+            PANEL_AT(k - start, v) = RAGGED_K || K % LANES != 0 ? stored_weights(ARGS, b, k, n) : 0;
     }
 }
 #endif
