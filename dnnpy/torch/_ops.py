@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import DType, InvalidArguments, MemoryDesc, Primitive
+from ..post_ops import Glu
 from . import _packing
 from ._layout import Layout, parse
 from ._packing import aligned
@@ -49,7 +50,7 @@ def _bound(
     text: str, stream: int, input: Any, packed: Any, bias: Any
 ) -> tuple[Call | None, tuple[int, ...], tuple[int, ...]]:
     layout, (shape, dtype, device) = parse(text), input
-    _check_packed(layout, *packed[:2])
+    check_packed(layout, *packed[:2])
     if shape[-1:] != (layout.columns,):
         raise InvalidArguments(f"input has shape {list(shape)}, but needs [..., {layout.columns}]")
     for name, tensor in (("weights are", packed), ("bias is", bias)):
@@ -70,18 +71,18 @@ def _bound(
 
 @functools.lru_cache(1024)
 def lazy_primitive(
-    place: Place, layout: Layout, dtype: DType, bias: MemoryDesc | None
+    place: Place, layout: Layout, dtype: DType, bias: MemoryDesc | None, glu: Glu | None = None
 ) -> Primitive:
-    return layout.describe(place.engine, dtype, bias).create_lazily()
+    return layout.describe(place.engine, dtype, bias, glu=glu).create_lazily()
 
 
 def _dequantize(packed: torch.Tensor, layout: str, dtype: torch.dtype, stream: int) -> torch.Tensor:
-    _check_packed(parse(layout), packed.shape, packed.dtype)
+    check_packed(parse(layout), packed.shape, packed.dtype)
     float_type("dtype", dtype)
     return _packing.dequantize(place_of(packed.device, stream), packed, parse(layout), dtype)
 
 
-def _check_packed(layout: Layout, shape: torch.Size, dtype: torch.dtype) -> None:
+def check_packed(layout: Layout, shape: torch.Size, dtype: torch.dtype) -> None:
     if (shape, dtype) != ((layout.nbytes,), torch.uint8):
         raise InvalidArguments(
             f"packed is {dtype} {list(shape)}, but its layout needs torch.uint8 [{layout.nbytes}]"
@@ -93,7 +94,7 @@ def _fake_linear(input: Any, packed: Any, bias: Any, layout: str, stream: int) -
 
 
 def _fake_dequantize(packed: Any, layout: str, dtype: torch.dtype, stream: int) -> torch.Tensor:
-    return packed.new_empty(parse(layout).descs["weights"].dims, dtype=dtype)
+    return packed.new_empty((parse(layout).outputs, parse(layout).columns), dtype=dtype)
 
 
 def _keep_for_backward(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
@@ -112,16 +113,20 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     return of_input, None, of_bias, None, None
 
 
-# `no_grad` has no derivative, whose wrapper would double the host time of a compiled call.
-for _name, _schema, _kernel, _fake in (
-    ("linear", _LINEAR, linear, _fake_linear),
-    ("linear.no_grad", _LINEAR, linear, _fake_linear),
-    ("dequantize", _DEQUANTIZE, _dequantize, _fake_dequantize),
-):
-    _library.define(_name + _schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(_name, _kernel, "CPU")
-    _library.impl(_name, _kernel, "CUDA")
-    torch.library.register_fake(f"dnnpy::{_name}", _fake, lib=_library)
-torch.library.register_autograd(
-    "dnnpy::linear", _backward, setup_context=_keep_for_backward, lib=_library
-)
+def define(name: str, schema: str, kernel: Any, fake: Any, *derivative: Any) -> None:
+    """A `derivative` is a backward function, and the one that sets up its context."""
+    # `no_grad` has no derivative, whose wrapper would double the host time of a compiled call.
+    for overload in (name, f"{name}.no_grad") if derivative else (name,):
+        _library.define(overload + schema, tags=[torch.Tag.pt2_compliant_tag])
+        _library.impl(overload, kernel, "CPU")
+        _library.impl(overload, kernel, "CUDA")
+        torch.library.register_fake(f"dnnpy::{overload}", fake, lib=_library)
+    if derivative:
+        backward, keep = derivative
+        torch.library.register_autograd(
+            f"dnnpy::{name}", backward, setup_context=keep, lib=_library
+        )
+
+
+define("linear", _LINEAR, linear, _fake_linear, _backward, _keep_for_backward)
+define("dequantize", _DEQUANTIZE, _dequantize, _fake_dequantize)

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from .. import DType, MemoryDesc, ReorderDesc
-from ._layout import Layout, layout_from, preferred
+from ._layout import Layout, layout_from, matrix_shape, plain_desc, preferred
 from ._places import Call, Place
 from ._weights import FLOATS, TORCH_TYPES, VALUES, Weights, carrier, is_block_format
 
@@ -14,9 +14,12 @@ ALIGNMENT = 16
 
 
 def pack(
-    place: Place, weights: Weights, dtype: DType, fpmath: str | None
+    place: Place, weights: Weights, dtype: DType, fpmath: str | None, experts: int = 0
 ) -> tuple[torch.Tensor, Layout]:
-    descs = {name: MemoryDesc(t.shape, weights.types[name]) for name, t in weights.tensors.items()}
+    descs = {}
+    for name, tensor in weights.tensors.items():
+        dims = (experts, tensor.shape[1], len(tensor) // experts) if experts else tensor.shape
+        descs[name] = plain_desc(dims, weights.types[name])
     layout = preferred(layout_from(descs, weights), place.engine, dtype, fpmath)
     packed = weights.tensors[VALUES].new_zeros(layout.nbytes, dtype=torch.uint8)
     for name, desc in layout.descs.items():
@@ -28,7 +31,7 @@ def pack(
 def unpack(place: Place, packed: torch.Tensor, layout: Layout) -> Weights:
     tensors = {}
     for name, desc in layout.descs.items():
-        tensors[name] = packed.new_empty(desc.dims, dtype=TORCH_TYPES[carrier(desc.dtype)])
+        tensors[name] = packed.new_empty(matrix_shape(desc), dtype=TORCH_TYPES[carrier(desc.dtype)])
         _reorder(place, packed[layout.offsets[name] :], desc, tensors[name], _carried(desc))
     return Weights(
         tensors, layout.types, layout.group_size, None, layout.super_group_size, layout.codebook
@@ -68,7 +71,7 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _carried(desc: MemoryDesc) -> MemoryDesc:
-    return MemoryDesc(desc.dims, carrier(desc.dtype))
+    return plain_desc(desc.dims, carrier(desc.dtype))
 
 
 def _reorder(
@@ -91,6 +94,6 @@ def _reorderer(place: Place, src: MemoryDesc, dst: MemoryDesc) -> Call:
 @functools.lru_cache(1024)
 def _dequantizer(place: Place, layout: Layout, dtype: DType) -> Call:
     descs = {name.replace(VALUES, "src"): desc for name, desc in layout.descs.items()}
-    descs["dst"] = MemoryDesc(descs["src"].dims, dtype)
+    descs["dst"] = plain_desc(descs["src"].dims, dtype)
     descriptor = ReorderDesc(place.engine, descs["src"], descs["dst"], layout.attr("src"))
     return place.bind(descriptor.create(), descs)

@@ -29,7 +29,7 @@ class Place(abc.ABC):
 
     @abc.abstractmethod
     def bind(self, primitive: Primitive, descs: Mapping[str, MemoryDesc]) -> Call:
-        """The last of `descs` is "dst"."""
+        """The outputs come last in `descs`, starting with "dst"."""
 
 
 class _Cuda(Place):
@@ -76,10 +76,12 @@ class _Copying(_Host):
         self._uploaded = WeakIdKeyDictionary()
 
     def bind(self, primitive: Primitive, descs: Mapping[str, MemoryDesc]) -> Call:
+        outputs = list(descs)[list(descs).index("dst") :]
+
         def run(holder: torch.Tensor, *addresses: int) -> None:
             kept, args = self._uploaded.setdefault(holder, {}), {}
             for (name, desc), address in zip(descs.items(), addresses, strict=True):
-                if name == "dst":
+                if name in outputs:
                     args[name] = Memory(self.engine, desc)
                 elif name in kept:
                     args[name] = kept[name]
@@ -88,8 +90,9 @@ class _Copying(_Host):
                     if name.startswith("weights"):
                         kept[name] = args[name]
             primitive.execute(self._stream, None, **args)
-            result = _bytes_at(addresses[-1], descs["dst"])
-            result[:] = args["dst"].view(MemoryDesc(result.shape, "u8")).numpy()
+            for name, address in zip(outputs, addresses[-len(outputs) :], strict=True):
+                result = _bytes_at(address, descs[name])
+                result[:] = args[name].view(MemoryDesc(result.shape, "u8")).numpy()
 
         return run
 

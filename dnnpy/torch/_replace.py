@@ -10,7 +10,8 @@ import torch
 
 from .. import DType, Error, InvalidArguments, Stream, Unimplemented
 from ..checkpoints import Checkpoint
-from ._linear import Linear, mark_transposed
+from ._linear import Linear
+from ._packed_layer import mark_transposed
 from ._quantize import quantize
 from ._weights import Weights, from_numpy
 
@@ -61,8 +62,8 @@ def replace_linears(
 def refuse_experts(checkpoint: Checkpoint) -> None:
     for name in checkpoint.expert_layers:
         raise Unimplemented(
-            f"{name}: it holds all experts in one tensor, which no nn.Linear stands for. Make a "
-            "Linear of each of Checkpoint.experts(name)"
+            f"{name}: it holds all experts in one tensor, which no nn.Linear stands for. Load it "
+            "with DnnpyConfig, or give Checkpoint.experts(name) to Experts"
         )
 
 
@@ -76,7 +77,7 @@ def without(layers: Mapping[str, Any], skip: Sequence[str]) -> dict[str, Any]:
     skipped = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not (matches := fnmatch.filter(layers, pattern)):
-            raise InvalidArguments(f"skip={pattern!r} matches the name of no nn.Linear")
+            raise InvalidArguments(f"skip={pattern!r} matches the name of no layer to swap")
         skipped.update(matches)
     return {name: module for name, module in layers.items() if name not in skipped}
 

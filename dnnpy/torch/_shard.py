@@ -11,7 +11,7 @@ from ._weights import FAST_GROUP, SCALES, SUPER_MINS, SUPER_SCALES, VALUES, Weig
 
 
 def take_outputs(weights: Weights, start: int, stop: int) -> Weights:
-    return weights._replace(tensors={name: t[start:stop] for name, t in weights.tensors.items()})
+    return weights.changed(lambda tensor: tensor[start:stop])
 
 
 def take_inputs(weights: Weights, start: int, stop: int) -> Weights:

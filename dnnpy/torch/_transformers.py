@@ -19,23 +19,36 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import DType, Error, InvalidArguments, Unimplemented
 from ..checkpoints import Checkpoint
+from ._experts import Experts
 from ._formats import whole_groups
-from ._linear import Linear, checked_fpmath, set_saves_weight
+from ._linear import Linear
+from ._packed_layer import checked_fpmath, set_saves_weight
 from ._quantize import checked_type, quantize
-from ._replace import by_outputs, find_layers, naming, read_layer, refuse_experts, stand_in, without
+from ._replace import by_outputs, find_layers, naming, read_layer, stand_in, without
+from ._replace_experts import (
+    FUSED,
+    experts_stand_in,
+    find_experts,
+    holder_of,
+    placeholder,
+    read_experts,
+    refuse_unread_codes,
+    require_shape,
+)
 from ._saving import standard_form
-from ._weights import FAST_GROUP, FLOATS
+from ._weights import FAST_GROUP, FLOATS, Weights
 
 _METHOD = "dnnpy"
 _PACKED_NAMES = ("qweight", "weight_packed")
+_SCALES_NAMES = ".scales .weight_scale .weight_scale_inv .weight.absmax _scales".split()
 _SKIP = ". To keep its floats, name it in DnnpyConfig's skip"
 
 
 class DnnpyConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """The `quantization_config` of `from_pretrained`. A quantized checkpoint keeps its own types.
 
-    `weights` is the layers' type, and `head` that of the output layer: None keeps its floats.
-    `skip` holds shell patterns of other layers that keep theirs. `fpmath` is that of an Attr.
+    `weights` is the type of layers and experts, and `head` that of the output layer: None keeps its
+    floats. `skip` holds shell patterns of other layers that keep theirs. `fpmath` is an Attr's.
     """
 
     fpmath: str | None = None
@@ -83,6 +96,10 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         """For the layers that the checkpoint has quantized, their names in it."""
         self._triggers: dict[str, str] = {}
         """For each tensor whose arrival swaps a layer, that layer."""
+        self._experts: dict[str, Any] = {}
+        """transformers' modules that Experts can stand in for."""
+        self._arrived: dict[str, dict[str, Any]] = {}
+        """Their parameters, quantized, until the last of a module's comes."""
         self._failure: Error | None = None
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
@@ -106,7 +123,9 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         layer, _, part = param_name.rpartition(".")
-        if part != "weight" or not (layer in self._types or layer in self._sources):
+        is_weight = part == "weight" and (layer in self._types or layer in self._sources)
+        is_experts = self._triggers.get(param_name) in self._experts and not part.endswith("bias")
+        if not (is_weight or is_experts):
             return float(param.element_size())
         config = self.quantization_config
         bits = DType(self._types.get(layer, config.weights)).bits
@@ -128,10 +147,15 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if (name := self._triggers.get(key)) is None:
             return False
         missing_keys -= {key, f"{name}.weight"}
-        module = model.get_submodule(name)
         try:
-            if not self._failure:
-                layer = self._layer(name, module, tensor)
+            if self._failure:
+                return True
+            layer: Linear | Experts | None
+            if name in self._experts:
+                layer = self._experts_layer(name, key.removeprefix(f"{name}."), tensor)
+            else:
+                layer = self._layer(name, model.get_submodule(name), tensor)
+            if layer:
                 set_saves_weight(layer, False)  # accelerate asks for the state many times.
                 model.set_submodule(name, layer)
         except Error as error:
@@ -147,14 +171,37 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
                 layer = stand_in(module, weights, bias, **options)
         else:
             with naming(name, _SKIP):
-                floats, size = by_outputs(module, tensor), self.quantization_config.group_size
-                weights = quantize(floats, self._types[name], size)
-                if math.gcd(weights.group_size, floats.shape[1]) % FAST_GROUP == 0:
-                    weights = whole_groups(weights)  # As it is saved, so that it sums alike.
+                weights = self._quantized(name, by_outputs(module, tensor))
                 layer = stand_in(module, weights, **options)
         if module.bias is not None:  # It may be tied, or still to be loaded.
             layer.bias = module.bias
         return layer
+
+    def _experts_layer(self, name: str, part: str, tensor: torch.Tensor) -> Experts | None:
+        """None until all of the module's tensors have come."""
+        module = self._experts[name]
+        with naming(name, _SKIP * (name in self._types)):
+            if self._checkpoint and name in self._sources:
+                source = self._sources[name]
+                parts = read_experts(module, self._checkpoint, source, tensor.device)
+            else:
+                require_shape(module, part, tensor.shape)
+                parts = self._arrived.setdefault(name, {})
+                parts[part] = tensor
+                if part in FUSED:
+                    floats = tensor.mT if module.is_transposed else tensor
+                    weights = self._quantized(name, floats.flatten(0, 1))
+                    parts[part] = weights.changed(lambda t: t.unflatten(0, floats.shape[:2]))
+                if parts.keys() != module.state_dict().keys():
+                    return None
+                del self._arrived[name]
+            fpmath = self.quantization_config.fpmath
+            return experts_stand_in(module, parts, dtype=module.down_proj.dtype, fpmath=fpmath)
+
+    def _quantized(self, name: str, floats: torch.Tensor) -> Weights:
+        weights = quantize(floats, self._types[name], self.quantization_config.group_size)
+        is_fast = math.gcd(weights.group_size, floats.shape[1]) % FAST_GROUP == 0
+        return whole_groups(weights) if is_fast else weights  # As saved, so that it sums alike.
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
@@ -162,12 +209,13 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
                 "transformers cannot shard dnnpy's layers: load without distributed_config, and "
                 "split them with Linear.shard"
             )
-        layers = find_layers(model)
+        self._experts = find_experts(model)
+        layers = find_layers(model) | self._experts
         if self._reads_codes:
             self._plan_reading(model, layers, options["checkpoint_files"])
         self._plan_quantizing(model, layers)
         for name in self._triggers.values():
-            if (dtype := layers[name].weight.dtype) not in FLOATS:
+            if (dtype := next(layers[name].parameters()).dtype) not in FLOATS:
                 raise InvalidArguments(
                     f"{name}: its dtype is {dtype}: load the model as one of "
                     f"{', '.join(map(str, FLOATS))}"
@@ -187,7 +235,9 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if config.head and head not in layers.values():
             raise InvalidArguments(f"head={config.head!r}, but the model has no output layer")
         for name, module in chosen.items():
-            is_tied = f"{name}.weight" in tied
+            parts = module.state_dict() if name in self._experts else ["weight"]
+            keys = [f"{name}.{part}" for part in parts]
+            is_tied = not tied.isdisjoint(keys)
             if module is head and config.head and is_tied:
                 raise InvalidArguments(
                     f"{name}: it shares its weight with the embedding: leave head=None"
@@ -196,14 +246,15 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             is_left = is_tied or is_sensitive or self._reads_codes
             dtype = config.head if module is head else None if is_left else config.weights
             if dtype and name not in self._sources:
-                self._types[name], self._triggers[f"{name}.weight"] = dtype, name
+                self._types[name] = dtype
+                self._triggers |= dict.fromkeys(keys, name)
 
     def _plan_reading(self, model: Any, layers: dict[str, Any], files: list[str] | None) -> None:
         if not files or not files[0].endswith(".safetensors"):
             raise Unimplemented("a quantized checkpoint must be in .safetensors files")
         self._checkpoint = checkpoint = Checkpoint(Path(files[0]).parent if files[1:] else files[0])
-        refuse_experts(checkpoint)
-        if not checkpoint.layers:
+        refuse_unread_codes(checkpoint)
+        if not (checkpoint.layers or checkpoint.expert_layers):
             raise Unimplemented(
                 f"{checkpoint} has no layers in a format that dnnpy.checkpoints "
                 "reads: load it without DnnpyConfig, or start from the float model"
@@ -212,16 +263,30 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if not isinstance(t, WeightRenaming)]
         stored, consumed = set(checkpoint.names), set()
-        for source in checkpoint.layers:
-            key, converter = rename_source_key(
-                f"{source}.weight", renamings, converters, model.base_model_prefix, state
-            )
+
+        def renamed(key: str) -> Any:
+            return rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+
+        holders: dict[str, str] = {}
+        for source in (*checkpoint.layers, *checkpoint.expert_layers):
+            if holder := holder_of(source):
+                if holder not in holders:
+                    holders[holder] = renamed(f"{holder}.down_proj")[0]
+                    if (name := holders[holder].removesuffix(".down_proj")) in self._experts:
+                        self._plan_experts(model, name, holder, source, stored)
+                        consumed |= {holder, name}
+                if holder in consumed:
+                    continue
+            key, converter = renamed(f"{source}.weight")
+            if key not in state and holders.get(holder or "") in state:
+                key, converter = holders[holder or ""], "experts"
             if key not in state:
                 continue  # transformers reports it as unexpected.
             if converter or (name := key.removesuffix(".weight")) not in layers:
                 raise Unimplemented(
                     f"{source}: it is stored quantized, but the model keeps it in {key}, which "
-                    "is not the weight of one nn.Linear: load it without DnnpyConfig"
+                    "is neither an nn.Linear's nor of experts that dnnpy knows: load it without "
+                    "DnnpyConfig"
                 )
             # An empty parameter has the loader find the layer's device, and count it in its bar.
             part = next((part for part in _PACKED_NAMES if f"{source}.{part}" in stored), "weight")
@@ -236,14 +301,33 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, others}
 
+    def _plan_experts(
+        self, model: Any, name: str, holder: str, source: str, stored: set[str]
+    ) -> None:
+        """Without the module's parameters, the loader leaves the codes alone. One that is named
+        as a small tensor of the file has it find the device, and count the bytes."""
+        key = next((source + end for end in _SCALES_NAMES if source + end in stored), None)
+        if key is None:
+            raise InvalidArguments(f"{source}: {self._checkpoint} has no scales for it")
+        part = key.removeprefix(f"{holder}.")
+        model.set_submodule(name, placeholder(self._experts[name], part))
+        self._sources[name], self._triggers[f"{name}.{part}"] = holder, name
+
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
         self._checkpoint = None  # Its open files cannot be copied or pickled.
         if self._failure:
             raise self._failure
+        for name, parts in self._arrived.items():
+            lost = sorted(self._experts[name].state_dict().keys() - parts.keys())
+            raise InvalidArguments(f"{name}: the checkpoint lacks its {lost[0]}")
         for name in self._triggers.values():
-            if isinstance(layer := model.get_submodule(name), Linear):
+            layer = model.get_submodule(name)
+            if isinstance(layer, Linear | Experts):
                 set_saves_weight(layer, True)
                 layer.requires_grad_(False)
+            elif name in self._sources and name in self._experts:
+                raise Unimplemented(f"{name}: transformers renames its quantized tensors")
+        self._experts = {}
 
 
 class _Swap(ConversionOps):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """A layer's weights as plain tensors, on any device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +80,10 @@ class Weights(NamedTuple):
             spread(SUPER_SCALES, 1) * spread(SCALES, 1)
         )
         return scaled.add_(spread(SUPER_MINS, 1) * spread(MINS, 0))
+
+    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Weights":
+        """With the same `change` to the rows of each tensor."""
+        return self._replace(tensors={name: change(t) for name, t in self.tensors.items()})
 
     def regrouped(self, size: int) -> "Weights":
         """The same weights, in groups of a `size` that divides theirs."""

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoint_harness import pack, random_gptq
+from checkpoint_harness import random_gptq
+from model_harness import auto, awq_layer, load
 from safetensors.numpy import save_file
 from torch_harness import GROUP, INPUTS, OUTPUTS, on_each_device
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 import dnnpy as dnn
@@ -33,10 +34,6 @@ TOKENS = torch.tensor([[5, 60, 17], [2, 33, 8]])
 DOWN = "model.layers.0.mlp.down_proj"
 
 
-def auto(kind):
-    return AutoModelForMaskedLM if kind == "bert" else AutoModelForCausalLM
-
-
 def float_model(kind, folder=None, **changes):
     torch.manual_seed(0)
     config = copy.deepcopy(CONFIGS[kind])
@@ -47,18 +44,6 @@ def float_model(kind, folder=None, **changes):
             parameter.normal_(std=0.1)
     if folder:
         model.save_pretrained(folder)
-    return model
-
-
-def load(folder, config=None, device="cpu", kind="llama", **options):
-    model, report = auto(kind).from_pretrained(
-        folder,
-        quantization_config=config or DnnpyConfig("u4", GROUP),
-        device_map=device,
-        output_loading_info=True,
-        **options,
-    )
-    assert not any(report.values()), report
     return model
 
 
@@ -127,14 +112,6 @@ def test_one_layers_floats_exist_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(_transformers, "quantize", watched)
     load(tmp_path)
     assert len(seen) == 7
-
-
-def awq_layer(rng, outputs, inputs):
-    codes, zeros = (rng.integers(0, 16, (rows, outputs)) for rows in (inputs, inputs // GROUP))
-    scales = rng.uniform(0.001, 0.01, zeros.shape).astype(np.float16)
-    order = np.arange(outputs).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].ravel()
-    tensors = {"qweight": pack(codes[:, order]), "qzeros": pack(zeros[:, order]), "scales": scales}
-    return tensors, ((codes - zeros.repeat(GROUP, 0)) * scales.repeat(GROUP, 0).astype(float)).T
 
 
 def gptq_layer(rng, outputs, inputs):
