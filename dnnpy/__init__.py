@@ -36,6 +36,7 @@ from .primitives.base.descriptor import (
 from .primitives.base.primitive import Primitive
 from .primitives.cache_write import CacheWriteDesc
 from .primitives.concat import ConcatDesc, ConcatOrder
+from .primitives.convolution import ConvolutionDesc, DeconvolutionDesc
 from .primitives.elementwise import BinaryDesc, EltwiseBackwardDesc, EltwiseDesc
 from .primitives.experts import CombineExpertsDesc, SortByExpertDesc
 from .primitives.fc import (
@@ -68,7 +69,9 @@ __all__ = [
     "CombineExpertsDesc",
     "ConcatDesc",
     "ConcatOrder",
+    "ConvolutionDesc",
     "DType",
+    "DeconvolutionDesc",
     "Descriptor",
     "DeviceError",
     "Dropout",

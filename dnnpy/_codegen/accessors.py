@@ -67,8 +67,11 @@ def element_macros(name: str, view: View) -> str:
     if view.takes_number:
         number = _FROM_BITS.get(dtype, f"({name}_t){{}}").format(base)
         get = f"({name}_t)({buffer} ? {get} : {number})"
+    if view.patches:
+        get = f"((offset) < 0 ? ({name}_t)0 : {get})"
     return f"""\
 #define HAS_{name} 1
+#define {name}_has_gaps {view.patches is not None:d}
 #define {name}_bits {dtype.bits}
 #define {name}_type TYPE_{dtype}
 typedef {storage_type(dtype)} {name}_t;
@@ -109,6 +112,8 @@ def vector_macros(name: str, view: View, use_alignment: bool) -> str:
     elif view.is_contiguous(-1, 8):
         get = f"vload8(0, {name}_ptr + {at})"
         put = f"vstore8(v_, 0, {name}_ptr + {at})"
+    if view.patches and view.is_contiguous(-1, 8):
+        get = f"{at} < 0 ? ({name}_t8)0 : {get}"
     text = f"{declaration}#define {name}_get8(b, i, j) ({get})\n"
     if view.written:
         text += (

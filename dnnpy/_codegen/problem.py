@@ -22,6 +22,7 @@ ROW_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 4096)
 SUPER_SCALES, MINS, CODEBOOK = "super-scales", "mins", "a codebook"
 BLOCK_FEATURES = frozenset((SUPER_SCALES, MINS, CODEBOOK))
 """What a gemm's weights may have beyond a scale and a zero point; see include/dequantize.h."""
+PATCHES = "a convolution's patches"
 RAGGED, RAGGED_K = "groups of rows", "groups along K"
 
 
@@ -201,7 +202,8 @@ class GemmProblem(Problem):
     @property
     def features(self) -> frozenset[str]:
         ragged = [RAGGED] * self.is_ragged + [RAGGED_K] * self.is_ragged_k
-        return super().features | self.block_features | frozenset(ragged)
+        patches = [PATCHES] * (self.src.patches is not None)
+        return super().features | self.block_features | frozenset(ragged + patches)
 
     @property
     def block_features(self) -> frozenset[str]:
@@ -257,7 +259,8 @@ class GemmProblem(Problem):
         return math.gcd(*map(self.k_group, names))
 
     def mergeable_axes(self) -> Dims:
-        return () if "offsets" in self.views else tuple(range(len(self.dst.extents) - 2))
+        is_fixed = "offsets" in self.views or self.src.patches
+        return () if is_fixed else tuple(range(len(self.dst.extents) - 2))
 
     def skips_axis(self, name: str, axis: int) -> bool:
         return name.startswith("weights") and axis == len(self.dst.extents) - 2

@@ -13,6 +13,7 @@ from .._runtime.programs import ProgramText
 from . import accessors
 from .epilogue import epilogue_source
 from .kernel import SPLIT_K, Grid, Launch, P
+from .patches import Patches
 from .problem import GemmProblem
 from .view import TEMPORARY_PREFIX, View
 
@@ -185,11 +186,18 @@ class Source(Generic[P]):
             self._scratch[view.argument] = lambda p: p.views[name].desc.nbytes
         batch = self.indices("(uidx)(b)", f"{name}_batch", lambda p: p.views[name].extents[:-2])
         indices = [*batch, "i", "j"][len(batch) + 2 - len(view.extents) :]
+        offset = _patch_offset(*view.patches) if view.patches else self.offset(name, indices)
         self._code += [
-            f"#define {name}_offset(b, i, j) ({self.offset(name, indices)})\n",
+            f"#define {name}_offset(b, i, j) ({offset})\n",
             accessors.element_macros(name, view),
             accessors.vector_macros(name, view, use_alignment=self._facts.kind == "gpu"),
         ]
+
+
+def _patch_offset(patches: Patches, images: View) -> str:
+    indices, exists = patches.indices()
+    strides = [str(axis.stride) for axis in images.axes]
+    return f"{exists} ? {accessors.offset_expression(images, indices, strides)} : -1L"
 
 
 def _expand_includes(text: str, seen: set[str]) -> str:

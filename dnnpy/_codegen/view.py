@@ -8,6 +8,7 @@ from .._core.axes import Axis
 from .._core.dtypes import DType
 from .._core.extents import RUNTIME, Dims, ceil_div, product
 from .._core.memory_desc import VECTOR_BITS, MemoryDesc, admits, layout_of
+from .patches import Patches
 
 TEMPORARY_PREFIX = "temp_"
 """A view whose argument starts with this lives in the scratchpad."""
@@ -31,6 +32,8 @@ class View:
     """Its first element, and any RUNTIME stride, lie on a 16-byte boundary."""
     codebook: tuple[float, ...] = ()
     """If there is one, the elements are u4 indices into it."""
+    patches: "tuple[Patches, View] | None" = None
+    """For a convolution: where its elements lie in that other view. Padding has the offset -1."""
 
     @classmethod
     def of(

@@ -138,7 +138,8 @@ float16 look_up(float16 table, int16 indices) __asm__("llvm.x86.avx512.permvar.s
 #define LOADER(name, type, t, width, step)                                                         \
     INLINE type##s name(PARAMS, idx b, idx i, idx j) {                                             \
         if (width % step == 0 || j + LANES <= width)                                               \
-            return t##_has_runs                                                                    \
+            return t##_has_runs && t##_has_gaps && t##_offset(b, i, j) < 0 ? (type##s)0            \
+                : t##_has_runs                                                                     \
                 ? adjacent_##type##s(t##_type, address_of(t, t##_offset(b, i, j)))                 \
                 : BY_EIGHTS(type, load_##type##8(t, b, i, j), load_##type##8(t, b, i, j + 8));     \
         union { type##s all; type##8 low; type lanes[LANES]; } v = {0};                            \

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import attrs
 
 from ..._codegen.kernel import Grid, Kernel, Launch, require
-from ..._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
+from ..._codegen.problem import BLOCK_FEATURES, PATCHES, RAGGED, GemmProblem
 from ..._codegen.source import Source
 from ..._codegen.view import View
 from ..._core.axes import Axis
@@ -34,7 +34,7 @@ _LATENESS = 0.25
 
 class CpuGemm(Kernel[GemmProblem]):
     fuses_glu = True
-    features = BLOCK_FEATURES | {RAGGED}
+    features = BLOCK_FEATURES | {PATCHES, RAGGED}
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         """Each panel is one run of memory, row by row; 4-bit integers go 8 rows to a word."""

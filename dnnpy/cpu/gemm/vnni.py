@@ -8,7 +8,7 @@ from typing import ClassVar
 import attrs
 
 from ..._codegen.kernel import Launch, require
-from ..._codegen.problem import MINS, RAGGED, SUPER_SCALES, GemmProblem
+from ..._codegen.problem import MINS, PATCHES, RAGGED, SUPER_SCALES, GemmProblem
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
@@ -30,7 +30,7 @@ class _DotProductGemm(CpuGemm):
     packing: ClassVar[int] = 4
     """Values in a 32-bit word."""
     cpu_feature: ClassVar[str]
-    features = frozenset((SUPER_SCALES, MINS, RAGGED))
+    features = frozenset((SUPER_SCALES, MINS, PATCHES, RAGGED))
 
     def is_emulated(self, facts: DeviceFacts) -> bool:
         return lacks(facts, self.cpu_feature, self.lanes)

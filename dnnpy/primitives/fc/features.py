@@ -108,7 +108,7 @@ def parted(desc: MemoryDesc, dims: Dims, order: Dims) -> MemoryDesc:
     rest, axes = layout_of(desc).axes[first], {}
     for position in reversed(range(1, len(order))):
         outer_extent = product(dims[axis] for axis in order[:position])
-        rest, axes[order[position]] = _split(rest, outer_extent, dims[order[position]])
+        rest, axes[order[position]] = split_axis(rest, outer_extent, dims[order[position]])
     axes[order[0]] = rest
     middle = (axes[axis] for axis in sorted(order))
     return with_axes(
@@ -116,7 +116,7 @@ def parted(desc: MemoryDesc, dims: Dims, order: Dims) -> MemoryDesc:
     )
 
 
-def _split(axis: Axis, outer_extent: int, inner_extent: int) -> tuple[Axis, Axis]:
+def split_axis(axis: Axis, outer_extent: int, inner_extent: int) -> tuple[Axis, Axis]:
     block = block_size(axis.blocks)
     if block == 1 or 1 in (outer_extent, inner_extent) or inner_extent % block:
         return split(axis, outer_extent, inner_extent)

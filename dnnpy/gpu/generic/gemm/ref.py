@@ -1,14 +1,14 @@
 """The gemm that accepts everything."""
 
 from ...._codegen.kernel import Kernel, Launch, flat_grid
-from ...._codegen.problem import BLOCK_FEATURES, RAGGED, RAGGED_K, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, PATCHES, RAGGED, RAGGED_K, GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 
 
 class GemmRef(Kernel[GemmProblem]):
     name = "generic:gemm:ref"
-    features = BLOCK_FEATURES | {RAGGED, RAGGED_K}
+    features = BLOCK_FEATURES | {PATCHES, RAGGED, RAGGED_K}
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         source = Source(problem, facts)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...._codegen.kernel import Launch, require
-from ...._codegen.problem import BLOCK_FEATURES, RAGGED, RAGGED_K, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, PATCHES, RAGGED, RAGGED_K, GemmProblem
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import ceil_div, is_multiple
@@ -48,7 +48,7 @@ TILES = {
 
 class GemmTiled(TunableGemm[Tile]):
     name = "generic:gemm:tiled"
-    features = BLOCK_FEATURES | {RAGGED, RAGGED_K}
+    features = BLOCK_FEATURES | {PATCHES, RAGGED, RAGGED_K}
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
         return gemm_sums.k_contiguous_weights(problem)

@@ -1,7 +1,7 @@
 """The gemm for NVIDIA GPUs from sm_80 on."""
 
 from ...._codegen.kernel import Grid, Launch
-from ...._codegen.problem import GemmProblem
+from ...._codegen.problem import PATCHES, GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from . import packed, tiles
@@ -15,6 +15,7 @@ _THREADS = 128
 
 class Mma(TiledKernel):
     name = "nvidia:gemm:mma"
+    features = TiledKernel.features | {PATCHES}
     has_fp8 = False
     groups_per_unit = 2
 

@@ -29,8 +29,17 @@ INLINE void copy_dense(PARAMS, uint to, global const uchar* matrix, long line_by
 }
 
 INLINE void copy_src(PARAMS, uint to, Work work, int step) {
+#if src_has_gaps  // A convolution: each 16 bytes of a patch have an address of their own, or are padding.
+    const int across = K_BYTES / 16, byte = get_local_id(0) % across * 16, k = step * TILE_K + byte / ELEMENT_BYTES;
+    UNROLL for (int first = 0; first < TILE_M; first += 128 / across) {
+        const int line = first + get_local_id(0) / across;
+        const long offset = work.m + line < M && k < K ? src_offset(work.b, work.m + line, k) : -1;
+        copy_async(to + swizzled(line * K_BYTES + byte), src_ptr + max(offset, 0L), offset < 0 ? 0 : 16);
+    }
+#else
     copy_dense(ARGS, to, A_POINTER + A_MATRIX_BYTES(work.b), A_LINE_BYTES, A_TRANSPOSED, TILE_M, work.m, M,
                step * TILE_K);
+#endif
 }
 
 INLINE void copy_weights(PARAMS, uint to, Work work, int step) {

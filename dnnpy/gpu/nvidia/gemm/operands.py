@@ -142,6 +142,11 @@ def _operand(problem: GemmProblem, name: str, dtype: DType, may_transpose: bool 
 def _stored(problem: GemmProblem, name: str, dtype: DType, may_transpose: bool = True) -> Operand:
     """The operand's own values, with no parameter applied."""
     view, operand = problem.views[name], Operand(name, dtype)
+    if view.patches:
+        run = 128 // dtype.bits
+        require(view.dtype == dtype, f"src is {view.dtype}, and its patches would need converting")
+        require(view.is_aligned(-1, run), f"src's channels are not in aligned runs of {run}")
+        return operand
     if view.dtype == dtype:
         for along, across in (
             (operand.k_axis, -3 - operand.k_axis),

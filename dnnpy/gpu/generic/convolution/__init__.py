@@ -1,0 +1,1 @@
+"""Convolutions that are not run as a gemm."""

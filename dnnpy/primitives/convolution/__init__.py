@@ -1,0 +1,5 @@
+"""Convolution and deconvolution."""
+
+from .descriptor import ConvolutionDesc, DeconvolutionDesc
+
+__all__ = ["ConvolutionDesc", "DeconvolutionDesc"]
