@@ -8,7 +8,7 @@ from .window import Window
 
 @attrs.frozen(cache_hash=True)
 class Patches:
-    """Batch b is a group of channels, row i an image and an output, column j a tap and a channel."""
+    """Batch b is a group, row i an image and an output, and column j a tap and a channel."""
 
     window: Window
     is_transposed: bool

@@ -54,6 +54,8 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
     engine, lowering = descriptor.engine, lowerings_of(descriptor)[0]
     if not isinstance(gemm := lowering.folded, GemmProblem):
         raise InvalidArguments(f"{descriptor!r} holds no gemm, and only gemms have tiles to tune")
+    if "offsets" in gemm.views:
+        raise InvalidArguments(f"{descriptor!r} cannot be tuned: its time depends on the offsets")
     if RUNTIME in (gemm.batch, gemm.n, gemm.k):
         raise InvalidArguments(f"{descriptor!r} can be tuned only if no extent but M is RUNTIME")
     tuning.read(engine.tuning_file)  # Fails now, rather than after the work.

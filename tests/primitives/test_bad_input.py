@@ -49,6 +49,8 @@ def descriptors(engine):
         (dnn.GroupedMatmulDesc, SQUARE, MemoryDesc((4, 4, 4), "f32"), SQUARE, SQUARE),
         (dnn.SortByExpertDesc, SQUARE, MemoryDesc((4, 1), "s32"), SQUARE, indices),
         (dnn.CombineExpertsDesc, SQUARE, MemoryDesc((4, 2), "s32"), half, SQUARE),
+        (dnn.ConvolutionDesc, *[MemoryDesc((1, 1, 1), "f32")] * 3),
+        (dnn.DeconvolutionDesc, *[MemoryDesc((1, 1, 1), "f32")] * 3),
         (dnn.GatherDesc, SQUARE, indices, SQUARE),
         (dnn.ScatterDesc, SQUARE, indices, SQUARE),
     ):

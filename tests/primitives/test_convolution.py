@@ -1,6 +1,7 @@
 """Convolution and deconvolution on every kernel that takes them, against torch in float64."""
 
 import re
+import warnings
 
 import numpy as np
 import ptxas
@@ -201,11 +202,24 @@ def test_random_problems(stream, data):
     types = pick("f32:f32:f32", "bf16:bf16:f32", "u8:s8:f32", "f32:s4:f16")
     attr = quantized(0b11 if groups else 1, pick(0, 0b10)) if types[0] == "u" else {}
     kind, arguments = problem(
-        kind, pick(1, 3), (pick(1, 4, 16), pick(1, 5, 16)), sizes, kernel, types, tags, groups=groups,
-        strides=strides, padding=padding, dilation=dilation, bias=pick(False, True), **attr,
+        kind, pick(1, 3), (pick(1, 4, 16), pick(1, 5, 16)), sizes, kernel, types, tags,
+        groups=groups, strides=strides, padding=padding, dilation=dilation, bias=pick(False, True),
+        **attr,
     )  # fmt: skip
+    if not attr:
+        operand = Desc([pick(1, dim) for dim in arguments["dst"].dims], "f32")
+        arguments["attr"] = Attr(post_ops=[Binary("add", operand)])
     impl = pick(*kind(stream.engine, **arguments).impls)
     check(kind(stream.engine, **arguments, impl=impl), stream, np.random.default_rng(0), arguments)
+
+
+@pytest.mark.parametrize("name", ["3x3, fused", "int8, exact", "depthwise"])
+def test_the_first_use_check_passes_a_right_kernel(engine, monkeypatch, name):
+    kind, arguments = CASES[name]
+    unchecked = kind(engine, **arguments).impl
+    monkeypatch.setenv("DNNPY_CHECK_KERNELS", "all")
+    with warnings.catch_warnings(action="error", category=dnn.KernelCheckWarning):
+        assert kind(engine, **arguments).impl == unchecked
 
 
 @pytest.mark.parametrize("groups", [None, 8])

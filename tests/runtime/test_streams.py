@@ -1,5 +1,6 @@
 """The order of work: events, the handles of bound calls, and reads from the host."""
 
+import gc
 import threading
 
 import numpy as np
@@ -127,3 +128,11 @@ def test_a_call_with_no_rows_does_not_hide_an_earlier_write(engine, how):
     else:
         primitive.execute(stream, [done], **none)
     assert (dst.numpy() == 3).all()
+
+
+def test_intels_cpu_runtime_never_gets_to_destroy_an_out_of_order_queue(engine):
+    if engine.kind != "cpu" or "Intel" not in engine.device.platform.name:
+        pytest.skip("only that runtime deadlocks then")
+    queue = make_stream(engine, "out of order").queue
+    gc.collect()
+    assert queue.reference_count > cl.CommandQueue(engine.context).reference_count

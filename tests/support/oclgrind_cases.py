@@ -64,6 +64,10 @@ def gemms():
     yield matmul(3, 35, 7, "bf16:s4:f32", attr=attr(**grouped(16, "s8")))
     yield matmul(5, 27, 17, "u8:s8:s32", "ab:any:aB8b")
     yield matmul(1, 531, 3, "f32:f32:f32")
+    image, filters = Desc((1, 16, 2, 3), "f16", "any"), Desc((16, 16, 2, 1), "f16", "any")
+    sides = {"src": image, "dst": image, "padding": ((1, 0), 0)}
+    yield partial(dnn.ConvolutionDesc, **sides, weights=filters)
+    yield partial(dnn.ConvolutionDesc, **sides, weights=Desc((16, 1, 1, 2, 1), "f16", "any"))
     experts = {
         "weights": Desc((len(INDICES), 9, 11), "f16"),
         "bias": Desc((len(INDICES), 11), "f32"),

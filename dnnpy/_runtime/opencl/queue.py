@@ -24,6 +24,9 @@ from .program import SizedKernel
 _ENQUEUE_ND_RANGE_KERNEL = 59
 """Its place in the cl_khr_icd dispatch table, to which the first word of every handle points."""
 
+_never_released: dict[int, cl.CommandQueue] = {}
+"""Intel's CPU runtime deadlocks if its worker thread is the last to hold an out-of-order queue."""
+
 
 class OpenClQueue(Queue):
     def __init__(self, backend: Backend, queue: cl.CommandQueue) -> None:
@@ -33,6 +36,8 @@ class OpenClQueue(Queue):
         self._queue = cl.CommandQueue.from_int_ptr(queue.int_ptr)
         properties = cl.command_queue_properties
         self._out_of_order = bool(queue.properties & properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
+        if self._out_of_order and backend.facts.kind == "cpu" and "Intel" in backend.facts.platform:
+            _never_released[queue.int_ptr] = self._queue
         self._profiles = bool(queue.properties & properties.PROFILING_ENABLE)
         self.launch_eventless = None if self._out_of_order else _launcher(queue)
         """Takes `launch_arguments`, and returns OpenCL's status."""

@@ -58,7 +58,9 @@ def _is_fastest(kernel: Kernel[Any], facts: DeviceFacts) -> bool:
 def _multiplications(problem: GemmProblem | AttentionProblem) -> int:
     """RUNTIME, a negative number, if they are not known yet."""
     if isinstance(problem, GemmProblem):
-        return product((1 if problem.is_ragged else problem.batch, problem.m, problem.n, problem.k))
+        return product(
+            (1 if "offsets" in problem.views else problem.batch, problem.m, problem.n, problem.k)
+        )
     return product((problem.batch, problem.m, problem.capacity, problem.head_size + problem.n))
 
 

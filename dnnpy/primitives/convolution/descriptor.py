@@ -50,8 +50,8 @@ class _Convolution(Descriptor):
         rank, filters = len(require_desc("src", src).dims), require_desc("weights", weights).dims
         if not 3 <= rank <= 5 or len(filters) not in (rank, rank + 1):
             raise InvalidArguments(
-                f"src has dims {src.dims} and weights {filters}: src needs 3 to 5 axes, and weights "
-                "as many, or one more for groups"
+                f"src has dims {src.dims} and weights {filters}: src needs 3 to 5 axes, and "
+                "weights as many, or one more for groups"
             )
         if RUNTIME in filters + src.dims[1:]:
             raise Unimplemented(
@@ -90,8 +90,8 @@ class _Convolution(Descriptor):
         expected = self._window.output(descs[larger].dims[2:])
         if descs[smaller].dims[2:] != expected or RUNTIME in dst[1:]:
             raise InvalidArguments(
-                f"{shapes}: with these strides, padding and dilation, {smaller}'s spatial axes must "
-                f"be {expected}"
+                f"{shapes}: with these strides, padding and dilation, {smaller}'s spatial axes "
+                f"must be {expected}"
             )
         if "bias" in descs and descs["bias"].dims != dst[1:2]:
             raise InvalidArguments(f"bias has dims {descs['bias'].dims}, not {dst[1:2]}")
@@ -103,9 +103,8 @@ class _Convolution(Descriptor):
 
     def _check_attr(self) -> None:
         attr, by_output = self.attr, 0b11 if self._has_groups else 0b1
-        masks = {"src_scales": 0, "src_zero_points": 0b10, "dst_scales": 0b10}
-        masks |= {"weights_scales": by_output, "weights_zero_points": by_output}
-        masks["dst_zero_points"] = 0b10
+        masks = dict.fromkeys(("src_zero_points", "dst_scales", "dst_zero_points"), 0b10)
+        masks |= {"src_scales": 0, "weights_scales": by_output, "weights_zero_points": by_output}
         for name, _, _, quant in parameters(attr):
             if name not in masks or quant.mask & ~masks[name] or max(quant.groups, default=1) > 1:
                 allowed = f"only the mask {masks[name]} or less" if name in masks else "none"
@@ -189,9 +188,9 @@ class _Convolution(Descriptor):
 class ConvolutionDesc(_Convolution):
     """src is [N, IC, spatial..] and dst [N, OC, spatial..], with 1 to 3 spatial axes.
 
-    `weights` are [OC, IC, kernel..], or [G, OC / G, IC / G, kernel..] in groups, and `bias` is [OC].
-    Each option is a number, or has an entry for each spatial axis. An entry of `padding` may be a
-    pair, (before, after). `dilation=1` is dense.
+    `weights` are [OC, IC, kernel..], or [G, OC / G, IC / G, kernel..] in groups, and `bias` is
+    [OC]. Each option is a number, or has an entry for each spatial axis. An entry of `padding` may
+    be a pair, (before, after). `dilation=1` is dense.
     """
 
     _kind = "convolution"

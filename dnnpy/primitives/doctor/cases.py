@@ -11,6 +11,7 @@ from ..attention import AttentionDesc
 from ..base.descriptor import Descriptor
 from ..cache_write import CacheWriteDesc
 from ..concat import ConcatDesc
+from ..convolution import ConvolutionDesc
 from ..elementwise import BinaryDesc, EltwiseDesc
 from ..indexed import GatherDesc, ScatterDesc
 from ..matmul import MatmulDesc
@@ -60,6 +61,10 @@ def checked() -> Iterator[tuple[str, Describe]]:
         yield f"int8 M={m}", matmul(m, 4096, 4096, "u8:s8:s32")
     yield "f32 M=256", matmul(256, 4096, 4096, "f32:f32:f32")
     yield "f32 dot", matmul(1, 4096, 1, "f32:f32:f32")
+    image = MemoryDesc((1, 32, 14, 14), "f16", "any")
+    for name, filters in (("3x3", (32, 32, 3, 3)), ("depthwise", (32, 1, 1, 3, 3))):
+        weights = MemoryDesc(filters, "f16", "any")
+        yield name, partial(ConvolutionDesc, src=image, weights=weights, dst=image, padding=1)
     yield "f16 step", _attention(1, "f16")
     yield "bf16 prompt", _attention(512, "bf16")
 

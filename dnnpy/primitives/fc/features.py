@@ -59,7 +59,8 @@ def joined(view: View, order: Dims) -> View:
     elif not moving or product(view.desc.padded_dims[first:end]) == 1:
         along, group = UNIT, 1
     else:
-        parts = [_ungrouped(view, axis) for axis in moving[:-1]] + [view.axes[moving[-1]]]
+        last = view.axes[moving[-1]] if view.is_parameter else _ungrouped(view, moving[-1])
+        parts = [*(_ungrouped(view, axis) for axis in moving[:-1]), last]
         group = product((group, view.groups[moving[-1]]))
         try:
             if group == RUNTIME:

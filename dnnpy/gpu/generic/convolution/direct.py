@@ -18,7 +18,7 @@ _MOST_TAPS_OF_A_ROW = 32
 
 @attrs.frozen(cache_hash=True, kw_only=True)
 class ConvolutionProblem(Problem):
-    """src and dst are [N, D, H, W, C], and weights [OC, IC, D, H, W, G], by the group's channels."""
+    """src and dst are [N, D, H, W, C], and weights [OC / G, IC / G, D, H, W, G]."""
 
     kind = "convolution"
 

@@ -43,7 +43,8 @@ def _values(problem: Problem, name: str, shape: tuple[int, ...], rng: np.random.
     if name == "query_offsets":
         return np.linspace(0, problem.m, shape[0]).astype(int)
     if name == "offsets":
-        return np.linspace(0, problem.m, shape[0] + 1)[1:].astype(int)
+        end = problem.k if isinstance(problem, GemmProblem) and problem.is_ragged_k else problem.m
+        return np.linspace(0, end, shape[0] + 1)[1:].astype(int)
     if name == "dropout_probability":
         return np.full(shape, 0.5)
     if name.endswith(("mask", "cond")) and dtype.is_integer:

@@ -18,6 +18,7 @@ from ...._core.extents import RUNTIME, Dims, ceil_div, round_up
 from ...._core.frozen_map import FrozenMap
 from ...._core.memory_desc import with_axes
 from ...._core.tags import Block, block_size
+from ....gpu.generic.convolution.direct import ConvolutionProblem
 from ....gpu.generic.elementwise.cache_write import CacheWriteProblem
 from ....gpu.generic.elementwise.indexed import IndexedProblem
 from ....gpu.generic.elementwise.rope import RopeProblem
@@ -45,7 +46,9 @@ class Small(NamedTuple):
 
 def shrunk(problem: Problem, growth: int = 1, rows: int | None = None) -> Small:
     """`growth` widens it, for a kernel that refuses the smallest. `rows` is for a gemm's M."""
-    if isinstance(problem, GemmProblem):
+    if isinstance(problem, ConvolutionProblem) or any(v.patches for v in problem.views.values()):
+        extents = _one_image(problem)
+    elif isinstance(problem, GemmProblem):
         problem = attrs.evolve(problem, rows_hint=rows or problem.rows_hint)
         extents = _gemm(problem, growth, rows or problem.rows)
     elif isinstance(problem, AttentionProblem | CacheWriteProblem):
@@ -60,6 +63,18 @@ def shrunk(problem: Problem, growth: int = 1, rows: int | None = None) -> Small:
     actual = {name: _resized(view, extents[name]) for name, view in problem.views.items()}
     compiled = {name: _with_runtime(view, problem.views[name]) for name, view in actual.items()}
     return Small(problem.with_views(compiled), problem.with_views(actual))
+
+
+def _one_image(problem: Problem) -> Extents:
+    """A convolution's sizes are compiled into its reads of src, so only its batch shrinks."""
+    patches = problem.views["src"].patches
+
+    def extents(name: str, old: Dims) -> Dims:
+        if name.startswith("weights"):
+            return old
+        return (old[0], math.prod(patches[0].outputs), old[2]) if patches else (1, *old[1:])
+
+    return {name: extents(name, view.extents) for name, view in problem.views.items()}
 
 
 def _like(extent: int, least: int, unit: int = 1) -> int:
@@ -221,6 +236,9 @@ def _shape(problem: Problem, leader: View, growth: int) -> Dims:
 
 def _resized(view: View, extents: Dims) -> View:
     """The digits of its layout keep their order, and a gap between two stays a gap."""
+    if view.patches:
+        patches, images = view.patches
+        view = attrs.evolve(view, patches=(patches, _resized(images, (1, *images.extents[1:]))))
     dims = [
         1 if dim == 1 else ceil_div(extent, group)
         for dim, extent, group in zip(view.desc.dims, extents, view.groups, strict=True)

@@ -31,11 +31,14 @@ def results(engine: Engine, name: str, steps: Sequence[Step], problem: Problem) 
 
     wholes: dict[str, Memory] = {}
     memories: dict[str, Memory] = {}
-    for key, view in sorted(problem.views.items(), key=lambda item: not item[1].written):
+    stored = problem.with_views(
+        {k: v.patches[1] if v.patches else v for k, v in problem.views.items()}
+    )
+    for key, view in sorted(stored.views.items(), key=lambda item: not item[1].written):
         if view.argument not in memories:
             raw = np.full(storage_bytes(view.desc) + 2 * _GUARD_BYTES, _GUARD, np.uint8)
             inside = raw[_GUARD_BYTES:-_GUARD_BYTES]
-            host_layout.scatter(sample(problem, key, rng), view.desc, inside, view.desc.offset0)
+            host_layout.scatter(sample(stored, key, rng), view.desc, inside, view.desc.offset0)
             whole = wholes[view.argument] = Memory.from_numpy(engine, raw)
             memories[view.argument] = whole.view(view.desc, _GUARD_BYTES)
 
