@@ -16,6 +16,7 @@
 //   HEIGHT, WIDTH        the register tile, in rows and vectors
 //   WEIGHTS_BY_COLUMNS   K is contiguous, so squares are loaded along it and transposed
 //   PACKING              values in a 32-bit word: 1, or 2 or 4 for a dot-product instruction
+//   ONE_BLOCK            K is at most DEPTH, so only one register tile's sums are kept
 //   IN_PLACE             the weights are multiplied from where they lie, and no panel is filled
 //
 // The header for that packing gives `prepare_src`, `prepare_panel` and `multiply`.
@@ -63,11 +64,15 @@ INLINE void request_dst(PARAMS, Tile tile, int strip, int left) {
             prefetch_to_level(address_of(dst, dst_offset(tile.b, tile.m + strip + m, (tile.n + left + i) >> GATED)), 1);
 }
 
+INLINE Tile part_of(Tile tile, int top, int left) {
+    return (Tile){tile.b, tile.m + top, tile.n + left, SMALLER(HEIGHT, tile.rows - top), SMALLER(LANES * WIDTH, tile.columns - left)};
+}
+
 #define EACH_SUM UNROLLED for (int r = 0; r < HEIGHT; r++) UNROLLED for (int c = 0; c < WIDTH; c++)
 
 CPU_KERNEL void gemm_blocked(PARAMS) {
     BlockRow src[MAX_M] CACHE_ALIGNED;
-    SumsRow sums[MAX_M] CACHE_ALIGNED;
+    SumsRow sums[ONE_BLOCK ? HEIGHT : MAX_M] CACHE_ALIGNED;
     Panel panel CACHE_ALIGNED;
     ENTER_TILE(tile);
     const int strips = CEIL_DIV(tile.rows, HEIGHT), padded_rows = strips * HEIGHT;
@@ -94,9 +99,11 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
                     const int left = n + LANES * v;
                     const bool finishes = start + depth == last_k;
                     if (finishes) request_dst(ARGS, tile, m, left);
-                    if (start == first_k) EACH_SUM sums[m + r].vectors[left / LANES + c] = 0;
-                    multiply(sums + m, left / LANES, src + m, &panel, v, depth);
-                    if (finishes) store_sums(ARGS, sums, tile, m, m + HEIGHT, left, left + LANES * WIDTH);
+                    SumsRow* own = ONE_BLOCK ? sums : sums + m;
+                    const int vector = ONE_BLOCK ? 0 : left / LANES;
+                    if (start == first_k) EACH_SUM own[r].vectors[vector + c] = 0;
+                    multiply(ARGS, own, vector, src + m, &panel, v, depth);
+                    if (finishes) store_sums(ARGS, own, vector, part_of(tile, m, left));
                 }
         }
     }

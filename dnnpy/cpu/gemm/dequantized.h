@@ -107,8 +107,7 @@ INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx
     pair_panel(panel, depth);
 }
 
-INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel* panel, int left,
-                     int depth) {
+INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth) {
     operands partial[HEIGHT][WIDTH];
     EACH_REGISTER {
         partial[m][v] = 0;

@@ -178,5 +178,5 @@ CPU_KERNEL void gemm_stream(PARAMS) {
             }
         }
     }
-    store_sums(ARGS, sums, tile, 0, tile.rows, 0, tile.columns);
+    store_sums(ARGS, sums, 0, tile);
 }

@@ -165,12 +165,12 @@ INLINE float8 real_sums(PARAMS, term8 sums, idx b, idx m, idx n) {
 #endif
 }
 
-// Sends rows top..bottom and columns left..right of the tile through the epilogue, ends excluded.
-INLINE void store_sums(PARAMS, SumsRow* sums, Tile tile, int top, int bottom, int left, int right) {
-    ROLLED for (int row = top; row < SMALLER(bottom, tile.rows); row++)
-        ROLLED for (int column = left; column < SMALLER(right, tile.columns); column += 8) {
+// Sends sums through the epilogue, from vector `first` of each row on.
+INLINE void store_sums(PARAMS, SumsRow* sums, int first, Tile tile) {
+    ROLLED for (int row = 0; row < tile.rows; row++)
+        ROLLED for (int column = 0; column < tile.columns; column += 8) {
             const idx b = tile.b, m = tile.m + row, n = tile.n + column;
-            term8 sum = sums[row].eights[column >> 3];
+            term8 sum = sums[row].eights[(first * LANES + column) >> 3];
 #if EXACT_SUMS
             if (N % 8 == 0 || n + 8 <= N)
                 dst_put8(b, m, n, sum);
@@ -179,7 +179,7 @@ INLINE void store_sums(PARAMS, SumsRow* sums, Tile tile, int top, int bottom, in
                     dst_put(dst_offset(b, m, c), sum.s0);
 #elif GATED
             column += 8;
-            const float8 next = real_sums(ARGS, sums[row].eights[column >> 3], b, m, N % 16 && n + 8 >= N ? n : n + 8);
+            const float8 next = real_sums(ARGS, sums[row].eights[(first * LANES + column) >> 3], b, m, N % 16 && n + 8 >= N ? n : n + 8);
             store_gated_upto16(ARGS, real_sums(ARGS, sum, b, m, n), next, b, m, n);
 #else
             store_result_upto8(ARGS, real_sums(ARGS, sum, b, m, n), b, m, n);

@@ -149,6 +149,7 @@ class Blocking:
             MAX_M=round_up(self.max_rows, self.height),
             MAX_N=self.max_columns,
             DEPTH=self.depth,
+            ONE_BLOCK=0 <= problem.k <= self.depth,
             LANES=lanes(self.facts),
             PANEL=panel_columns(self.facts),
             NATIVE_CODE=compiles_natively(self.facts),

@@ -19,7 +19,6 @@ from .stream import multiplies_pairs, suits_stream
 from .tiles import WITHIN_BF16, Blocking, CpuGemm, has_nibble_words, has_runs, lacks
 
 _BYTES, _NIBBLES = (DType.s8, DType.u8), (DType.s4, DType.u4)
-_DEPTH_WORDS = 256
 _SHORTEST_GROUP = 16
 _LONGEST_QUANTIZED_GROUP = 128
 """Longer groups would let one outlier cost more activations their digits."""
@@ -102,12 +101,12 @@ class _VectorGemm(_DotProductGemm):
         is_in_place = self._is_in_place(problem, facts)
         height, width = register_tile(problem.rows, facts)
         source.define(AMX=False, IN_PLACE=is_in_place, STEP_WORDS=2, WIDTH=width)
+        deepest = 4096 if is_in_place else 512 * self.packing
+        depth = deepest if problem.k == RUNTIME else min(deepest, round_up(problem.k, 512))
+        rows, columns = 24 * self.lanes, 2048 if 0 <= problem.k <= depth else 512
         if is_in_place:  # Packing src is all that a tile repeats, so it is low and wide.
             height = min(height, self.lanes // 2)  # Decoding takes registers too.
             rows, columns = min(problem.rows, 64), 2048
-            depth = 4096 if problem.k == RUNTIME else min(4096, round_up(problem.k, 512))
-        else:
-            rows, columns, depth = 32 * self.lanes, 256, _DEPTH_WORDS * self.packing
         return Blocking(height=height, max_rows=rows, max_columns=columns, depth=depth, facts=facts)
 
     def _is_in_place(self, problem: GemmProblem, facts: DeviceFacts) -> bool:
@@ -157,7 +156,7 @@ class _Amx(_DotProductGemm):
     def _blocking(
         self, source: Source[GemmProblem], problem: GemmProblem, facts: DeviceFacts
     ) -> Blocking:
-        depth = _DEPTH_WORDS * self.packing
+        depth = 256 * self.packing  # A slice of the panel fits L1.
         signs = problem.src.dtype != DType.u8, problem.weights.dtype == DType.s8
         _define_signs(source, problem, *signs)
         letters = "".join("us"[is_signed] for is_signed in signs)

@@ -34,7 +34,7 @@ INLINE void add_group(volatile operands* sums, Dots dots, const BlockRow* row, c
     (K % K_GROUP ? SMALLER(word + K_GROUP / PACKING, padded_words(depth)) : word + K_GROUP / PACKING)
 
 #if AMX
-INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel* panel, int left, int depth) {
+INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth) {
     Dots dots[HEIGHT][WIDTH];
     EACH_GROUP {
         const long end = GROUP_END;
@@ -47,9 +47,10 @@ INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel
 }
 
 #else
-INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel* panel, int left, int depth) {
+INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth) {
     if (!IN_PLACE) EACH_REGISTER prefetch_to_level(&sums[m].vectors[vector + v], 1);
     EACH_GROUP {
+        if (LOADS_AS_IT_GOES) load_parameters(ARGS, panel, g, K_GROUP);
         Dots dots[HEIGHT][WIDTH];
         EACH_REGISTER dots[m][v] = 0;
         ROLLED for (const long end = GROUP_END; word < end; word += STEP_WORDS) UNROLLED for (int j = 0; j < STEP_WORDS; j++) {
@@ -57,7 +58,7 @@ INLINE void multiply(SumsRow* sums, int vector, const BlockRow* src, const Panel
             UNROLLED for (int v = 0; v < WIDTH; v++) {
 #if IN_PLACE
                 Bytes bytes = panel->nibbles + 2L * PANEL * word + 4 * LANES * (left + v);
-                if (j == 0 && v * LANES % 16 == 0) prefetch_to_level(bytes + 4096, 1);
+                if (j == 0 && v * LANES % 16 == 0) prefetch_to_level(bytes + 3072, 1);
                 weights[v] = nibble_bytes(read_words(bytes), j);
 #else
                 weights[v] = panel->slices[left / WIDTH][word + j][v];

@@ -15,6 +15,8 @@
 #define WORDS (DEPTH / PACKING)
 #define GROUPS (DEPTH / K_GROUP)
 #define padded_words(depth) (CEIL_DIV(depth, PACKING * STEP_WORDS) * STEP_WORDS)
+// A lone strip loads each group's parameters as it gets there, so that memory is never idle.
+#define LOADS_AS_IT_GOES (IN_PLACE && MAX_M == HEIGHT && WIDTH == VECTORS)
 #define HAS_SRC_ZEROS (PACKING == 4 && !QUANTIZES_SRC && (HAS_src_zero_points || SRC_BIAS))
 #define HAS_WEIGHTS_ZEROS (PACKING == 4 && (INTEGER_ZEROS || WEIGHTS_BIAS))
 #define HAS_SRC_SCALES (QUANTIZES_SRC || (HAS_src_scales && !INTEGER_OPERANDS))
@@ -66,6 +68,7 @@ typedef struct {
     ints slices[VECTORS / WIDTH][IN_PLACE ? 1 : WORDS][WIDTH];
     GroupParameters groups[GROUPS];
     Bytes nibbles;
+    idx b, start, n;
 } Panel;
 
 #if LANES == 16
@@ -214,7 +217,8 @@ INLINE void interleave_rows(PARAMS, Panel* panel, idx b, idx start, idx first, i
     }
 }
 
-INLINE void load_parameters(PARAMS, Panel* panel, int g, idx b, idx k, int depth, idx first_column) {
+INLINE void load_parameters(PARAMS, Panel* panel, int g, int depth) {
+    const idx b = panel->b, k = panel->start + g * K_GROUP, first_column = panel->n;
     GroupParameters* group = panel->groups + g;
     UNROLLED EACH_VECTOR_OF_PANEL {
         const idx n = first_column + LANES * v;
@@ -240,6 +244,7 @@ INLINE void load_parameters(PARAMS, Panel* panel, int g, idx b, idx k, int depth
 }
 
 INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx n) {
+    panel->b = b, panel->start = start, panel->n = n;
 #if IN_PLACE
     panel->nibbles = address_of(weights, weights_offset(b, start, n));
 #else
@@ -255,6 +260,6 @@ INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx
 #endif
     ROLLED for (; words < padded_words(depth); words++) UNROLLED EACH_VECTOR_OF_PANEL PANEL_AT(words, v) = 0;
 #endif
-    ROLLED for (int g = 0; g * K_GROUP < depth; g++)
-        load_parameters(ARGS, panel, g, b, start + g * K_GROUP, SMALLER(K_GROUP, depth - g * K_GROUP), n);
+    ROLLED for (int g = 0; !LOADS_AS_IT_GOES && g * K_GROUP < depth; g++)
+        load_parameters(ARGS, panel, g, SMALLER(K_GROUP, depth - g * K_GROUP));
 }
