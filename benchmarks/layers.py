@@ -20,14 +20,32 @@ def cases(engine, dtype, tokens):
     x, row = MemoryDesc((tokens, WIDTH), dtype), MemoryDesc((WIDTH,), dtype)
     heads = x.reshape((tokens, WIDTH // HEAD, HEAD))
     table = MemoryDesc((tokens, HEAD // 2), "f32")
-    return {
+    return image_cases(engine, dtype, tokens) | {
         "binary add": (dnn.BinaryDesc(engine, "add", x, x, x), 3),
         "eltwise swish": (dnn.EltwiseDesc(engine, "swish", x, alpha=1), 2),
         "swish backward": (dnn.EltwiseBackwardDesc(engine, "swish", x, x, alpha=1), 3),
         "softmax": (dnn.SoftmaxDesc(engine, x, scale=0.125), 2),
         "rms norm": (dnn.RmsNormDesc(engine, x, row), 2),
+        "layer norm": (dnn.LayerNormDesc(engine, x, row, row), 2),
+        "sum of rows": (dnn.ReductionDesc(engine, "sum", x, MemoryDesc((tokens, 1), dtype)), 1),
+        "sum of columns": (dnn.ReductionDesc(engine, "sum", x, row.reshape((1, WIDTH))), 1),
+        "sum of all": (dnn.ReductionDesc(engine, "sum", x, MemoryDesc((1, 1), "f32")), 1),
         "rope": (dnn.RopeDesc(engine, heads, table, table, token_axis=0), 2),
     }
+
+
+def image_cases(engine, dtype, tokens):
+    """Group norm reads src twice, but is counted as reading it once."""
+    found = {}
+    for tag in ("nhwc", "nchw"):
+        x, half = (MemoryDesc((tokens // 256, 256, side, side), dtype, tag) for side in (64, 32))
+        window, channels = {"kernel": 3, "strides": 2, "padding": 1}, MemoryDesc((256,), "f32")
+        found |= {
+            f"max pool {tag}": (dnn.PoolingDesc(engine, "max", x, half, **window), 1.25),
+            f"bilinear {tag}": (dnn.ResamplingDesc(engine, "linear", half, x), 1.25),
+            f"group norm {tag}": (dnn.GroupNormDesc(engine, x, channels, channels, groups=32), 2),
+        }
+    return found
 
 
 def random_memory(stream, desc):
@@ -53,7 +71,7 @@ def copy_call(stream, desc):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dtypes", nargs="+", default=["f32", "f16", "bf16"])
-    parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--tokens", type=int, default=16384, help="a multiple of 256")
     options = parser.parse_args()
     stream = dnn.Stream(dnn.Engine(runtime="opencl"))
     print(stream.engine.device.name)

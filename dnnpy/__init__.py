@@ -47,11 +47,13 @@ from .primitives.fc import (
 from .primitives.grouped_matmul import GroupedMatmulDesc
 from .primitives.indexed import GatherDesc, ScatterDesc
 from .primitives.matmul import MatmulDesc
+from .primitives.norms import GroupNormDesc, LayerNormDesc, RmsNormDesc
 from .primitives.one_shot import matmul
+from .primitives.reduction import ReductionDesc
 from .primitives.reorder import ReorderDesc, reorder
-from .primitives.rms_norm import RmsNormDesc
 from .primitives.rope import RopeDesc
 from .primitives.softmax import SoftmaxDesc
+from .primitives.spatial import PoolingDesc, ResamplingDesc
 from .primitives.top_k import TopKDesc
 from .primitives.tuner import Tuned, tune
 
@@ -83,9 +85,11 @@ __all__ = [
     "FullyConnectedBackwardWeightsDesc",
     "FullyConnectedDesc",
     "GatherDesc",
+    "GroupNormDesc",
     "GroupedMatmulDesc",
     "InvalidArguments",
     "KernelCheckWarning",
+    "LayerNormDesc",
     "MatmulDesc",
     "Memory",
     "MemoryDesc",
@@ -93,10 +97,13 @@ __all__ = [
     "Pending",
     "PerformanceWarning",
     "Pool",
+    "PoolingDesc",
     "Primitive",
     "Quant",
     "Recording",
+    "ReductionDesc",
     "ReorderDesc",
+    "ResamplingDesc",
     "RmsNormDesc",
     "RopeDesc",
     "ScatterDesc",

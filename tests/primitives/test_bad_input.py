@@ -29,7 +29,7 @@ JUNK = (
 def descriptors(engine):
     """A good call of each, from which one argument at a time is spoiled."""
     row, half = MemoryDesc((4,), "f32"), MemoryDesc((4, 2), "f32")
-    indices = MemoryDesc((4,), "s32")
+    indices, image = MemoryDesc((4,), "s32"), MemoryDesc((1, 4, 4), "f32")
     for kind, *args in (
         (dnn.MatmulDesc, SQUARE, SQUARE, SQUARE),
         (dnn.FullyConnectedDesc, SQUARE, SQUARE, SQUARE, row),
@@ -42,6 +42,9 @@ def descriptors(engine):
         (dnn.BinaryDesc, "add", SQUARE, SQUARE, SQUARE),
         (dnn.SoftmaxDesc, SQUARE),
         (dnn.RmsNormDesc, SQUARE, row),
+        (dnn.LayerNormDesc, SQUARE, row, row),
+        (dnn.ReductionDesc, "norm_lp_sum", SQUARE, MemoryDesc((4, 1), "f32")),
+        (dnn.ResamplingDesc, "linear", image, image),
         (dnn.RopeDesc, SQUARE, half, half),
         (dnn.AttentionDesc, *[MemoryDesc((1, 1, 4, 4), "f32")] * 4),
         (dnn.CacheWriteDesc, *[MemoryDesc((4, 1, 1, 4), "f32")] * 4, indices),
@@ -55,6 +58,8 @@ def descriptors(engine):
         (dnn.ScatterDesc, SQUARE, indices, SQUARE),
     ):
         yield partial(kind, engine, *args)
+    yield partial(dnn.GroupNormDesc, engine, image, row, row, groups=2)
+    yield partial(dnn.PoolingDesc, engine, "max", image, image, kernel=3, padding=1)
 
 
 def other_calls(engine, stream):
@@ -99,7 +104,7 @@ def test_junk_in_any_argument_is_refused_or_harmless(engine, stream):
     for call in (*descriptors(engine), *other_calls(engine, stream)):
         call()
         signature = inspect.signature(call.func)
-        good = signature.bind(*call.args).arguments
+        good = signature.bind(*call.args, **call.keywords).arguments
         for name in signature.parameters:
             for junk in JUNK:
                 try:

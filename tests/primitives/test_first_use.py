@@ -315,6 +315,13 @@ def large_problems():
     heads = Desc((9, 32, 700, 64), "f16")
     for dims in ((700,), (9, 1, 700, 1)):
         yield made(dnn.RopeDesc, heads, table, table, positions=Desc(dims, "s32"))
+    for tag, size in (("abcd", 112), ("acdb", RUNTIME)):
+        image = Desc((RUNTIME, 320, size, size), "f16", tag)
+        half = Desc((RUNTIME, 320, *[RUNTIME if size == RUNTIME else 56] * 2), "f16", tag)
+        yield made(dnn.PoolingDesc, "max", image, half, kernel=3, strides=2, padding=1)
+        yield made(dnn.GroupNormDesc, image, Desc((320,), "f16"), groups=32)
+    yield made(dnn.ResamplingDesc, "linear", half, image)
+    yield made(dnn.ReductionDesc, "mean", Desc((64, 9001, 384), "f16"), Desc((64, 1, 384), "f32"))
     found = {"dst": Quant(0b01, mode="dynamic")}
     yield made(dnn.ReorderDesc, rows, Desc(rows.dims, "u8"), Attr(found, found))
 

@@ -76,7 +76,20 @@ def gemms():
     yield partial(dnn.GroupedMatmulDesc, **experts, **ends)
 
 
+def images():
+    for tag in ("abcd", "acdb"):
+        src, dst = Desc((1, 10, 3, 19), "f16", tag), Desc((1, 10, 2, 10), "f16", tag)
+        yield partial(dnn.PoolingDesc, alg="max", src=src, dst=dst, kernel=3, strides=2, padding=1)
+        yield partial(dnn.ResamplingDesc, alg="linear", src=src, dst=dst)
+        channels = Desc((10,), "f32")
+        yield partial(dnn.GroupNormDesc, src=dst, weights=channels, groups=2, attr=attr())
+    for src, dst in (((2, 3, 11), (1, 3, 1)), ((4099, 3), (1, 3))):  # The second is split.
+        tensors = {"src": Desc(src, "f16"), "dst": Desc(dst, "f32")}
+        yield partial(dnn.ReductionDesc, alg="sum", **tensors, attr=attr())
+
+
 def others():
+    yield from images()
     yield reorder((5, 19), ("f32", "ab"), ("f16", "ba"))
     yield reorder((5, 19), ("f32", "ab"), ("bf16", "ab"))
     yield reorder((11, 7), ("s4", "ab"), ("s4", "BA4b8a"))
@@ -91,6 +104,7 @@ def others():
     yield partial(dnn.SoftmaxDesc, src=rows, causal=True)
     yield partial(dnn.SoftmaxDesc, src=rows, causal=True, log=True, inf_as_zero=True)
     yield partial(dnn.RmsNormDesc, src=rows, weights=Desc((37,), "f16"))
+    yield partial(dnn.LayerNormDesc, src=rows, weights=Desc((37,), "f16"), bias=Desc((37,), "f16"))
     yield partial(dnn.RopeDesc, src=Desc((3, 40), "f16"), cos=table, sin=table)
     indices, picked = Desc((len(INDICES),), "s32"), Desc((len(INDICES), 37), "f16")
     yield partial(dnn.GatherDesc, src=rows, indices=indices, dst=picked)

@@ -15,10 +15,12 @@ from ..convolution import ConvolutionDesc
 from ..elementwise import BinaryDesc, EltwiseDesc
 from ..indexed import GatherDesc, ScatterDesc
 from ..matmul import MatmulDesc
+from ..norms import GroupNormDesc, LayerNormDesc, RmsNormDesc
+from ..reduction import ReductionDesc
 from ..reorder import ReorderDesc
-from ..rms_norm import RmsNormDesc
 from ..rope import RopeDesc
 from ..softmax import SoftmaxDesc
+from ..spatial import PoolingDesc, ResamplingDesc
 from ..top_k import TopKDesc
 
 Describe = Callable[..., Descriptor]
@@ -82,9 +84,15 @@ def checked() -> Iterator[tuple[str, Describe]]:
     indices, table = MemoryDesc((16,), "s32"), MemoryDesc((128, 32), "f32")
     cache, lengths = MemoryDesc((1, 2, 128, 64), "f16"), MemoryDesc((1,), "s32")
     caches = {"key_cache": cache, "value_cache": cache, "kv_lengths": lengths}
+    image, half = (MemoryDesc((2, 32, size, size), "f16", "nhwc") for size in (16, 8))
     others: dict[Describe, dict[str, Any]] = {
         SoftmaxDesc: {"src": rows},
         RmsNormDesc: {"src": rows},
+        LayerNormDesc: {"src": rows},
+        GroupNormDesc: {"src": image, "groups": 4},
+        ReductionDesc: {"alg": "sum", "src": rows, "dst": MemoryDesc((16, 1), "f16")},
+        PoolingDesc: {"alg": "max", "src": image, "dst": half, "kernel": 2, "strides": 2},
+        ResamplingDesc: {"alg": "linear", "src": half, "dst": image},
         EltwiseDesc: {"alg": "gelu_tanh", "src": rows},
         BinaryDesc: {"alg": "mul", "src_0": rows, "src_1": rows, "dst": rows},
         TopKDesc: {"src": rows, "indices": MemoryDesc((16, 8), "s32")},

@@ -1,1 +1,1 @@
-"""Sums along an axis."""
+"""Reductions along any axes, and the norms that are built on them."""

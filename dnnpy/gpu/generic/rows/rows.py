@@ -1,4 +1,4 @@
-"""Softmax and RMS norm: each reduces a row, the last axis, and then writes it."""
+"""Softmax, RMS norm and layer norm: each reduces a row, the last axis, and then writes it."""
 
 import abc
 from typing import ClassVar
@@ -6,13 +6,13 @@ from typing import ClassVar
 import attrs
 
 from ...._codegen.epilogue import real_literal
-from ...._codegen.kernel import Grid, Kernel, Launch, flat_grid, require
+from ...._codegen.kernel import Grid, Launch, flat_grid
 from ...._codegen.problem import Problem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import RUNTIME, Dims, ceil_div
+from ..roles import GROUP, ByGroup, OfKind, Serial, lanes_for
 
-_GROUP = 256
 _LANES_FOR_RUNTIME_ROWS = 128
 _MOST_KEPT_IN_REGISTERS = 4
 _MOST_KEPT_ON_STACK = 1024
@@ -59,6 +59,14 @@ class RmsNormProblem(RowProblem):
         return {"EPSILON": real_literal(self.epsilon)}
 
 
+@attrs.frozen(cache_hash=True, kw_only=True)
+class LayerNormProblem(RmsNormProblem):
+    """With views `mean` and `variance`, it takes those and computes none."""
+
+    kind = "layer_norm"
+    file = "gpu/generic/rows/layer_norm.cl"
+
+
 def _source(problem: RowProblem, facts: DeviceFacts) -> Source[RowProblem]:
     source = Source(problem, facts)
     source.define(**problem.constants())
@@ -70,37 +78,15 @@ def _kept_chunks(columns: int, lanes: int, most: int) -> int:
     return chunks if 0 < chunks <= most else 0
 
 
-@attrs.frozen
-class _RowKernel(Kernel[RowProblem]):
-    kind: str
-    suffix: ClassVar[str]
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return f"generic:{self.kind}:{self.suffix}"
-
-
-class RowsByGroup(_RowKernel):
-    """Up to a work-group shares a row."""
-
-    suffix = "group"
-
-    def check(self, problem: RowProblem, facts: DeviceFacts) -> None:
-        limit = facts.max_work_group
-        require(limit >= _GROUP, f"it needs work-groups of {_GROUP}, and the limit is {limit}")
-
-    def drawback(self, problem: RowProblem, facts: DeviceFacts) -> str | None:
-        return "barriers are slow on a CPU" if facts.kind == "cpu" else None
-
+class RowsByGroup(ByGroup[RowProblem]):
     def launches(self, problem: RowProblem, facts: DeviceFacts) -> list[Launch]:
         lanes = _LANES_FOR_RUNTIME_ROWS
         if problem.n != RUNTIME:
-            two_chunks_each = 1 << (ceil_div(problem.n, 16) - 1).bit_length()
-            lanes = min(two_chunks_each, _GROUP)
-        rows = _GROUP // lanes
+            lanes = lanes_for(ceil_div(problem.n, 16))  # Two chunks each.
+        rows = GROUP // lanes
 
         def grid(p: Problem) -> Grid:
-            return (ceil_div(p.batch * p.m, rows) * _GROUP,), (_GROUP,)
+            return (ceil_div(p.batch * p.m, rows) * GROUP,), (GROUP,)
 
         source = _source(problem, facts)
         kept = _kept_chunks(problem.n, lanes, _MOST_KEPT_IN_REGISTERS)
@@ -108,11 +94,7 @@ class RowsByGroup(_RowKernel):
         return [source.launch(problem.file, "rows_vector", grid)]
 
 
-class RowsSerial(_RowKernel):
-    """One work-item takes whole rows, eight columns at a time."""
-
-    suffix = "serial"
-
+class RowsSerial(Serial[RowProblem]):
     def launches(self, problem: RowProblem, facts: DeviceFacts) -> list[Launch]:
         def rows(p: Problem) -> int:
             return RUNTIME if p.n == RUNTIME else ceil_div(_COLUMNS_PER_CPU_ITEM, p.n)
@@ -125,11 +107,8 @@ class RowsSerial(_RowKernel):
         source.define(LANES=1, KEPT=_kept_chunks(problem.n, 1, _MOST_KEPT_ON_STACK), BY_GROUP=False)
         return [source.launch(problem.file, "rows_vector", grid)]
 
-    def check(self, problem: RowProblem, facts: DeviceFacts) -> None:
-        require(facts.kind != "gpu", "it runs one work-item per group, and the device is a GPU")
 
-
-class RowsRef(_RowKernel):
+class RowsRef(OfKind[RowProblem]):
     suffix = "ref"
 
     def launches(self, problem: RowProblem, facts: DeviceFacts) -> list[Launch]:
@@ -137,6 +116,7 @@ class RowsRef(_RowKernel):
         return [source.launch(problem.file, "rows_ref", lambda p: flat_grid(p.batch * p.m, facts))]
 
 
-SOFTMAX, RMS_NORM = (
-    (RowsByGroup(kind), RowsSerial(kind), RowsRef(kind)) for kind in ("softmax", "rms_norm")
+SOFTMAX, RMS_NORM, LAYER_NORM = (
+    (RowsByGroup(kind), RowsSerial(kind), RowsRef(kind))
+    for kind in ("softmax", "rms_norm", "layer_norm")
 )

@@ -16,6 +16,7 @@ from ...._codegen.problem import GemmProblem, Problem
 from ...._codegen.view import View
 from ...._core.dtypes import DType, largest
 from ...._core.host_layout import convert
+from ....gpu.generic.reduction.problems import ReductionProblem
 
 Array = NDArray[Any]
 
@@ -45,6 +46,10 @@ def _values(problem: Problem, name: str, shape: tuple[int, ...], rng: np.random.
     if name == "offsets":
         end = problem.k if isinstance(problem, GemmProblem) and problem.is_ragged_k else problem.m
         return np.linspace(0, end, shape[0] + 1)[1:].astype(int)
+    if name == "variance":
+        return rng.integers(1, 16, shape)
+    if name == "src" and isinstance(problem, ReductionProblem) and problem.alg == "mul":
+        return rng.choice([-1, 1], shape) if dtype.numpy.kind != "u" else np.ones(shape)
     if name == "dropout_probability":
         return np.full(shape, 0.5)
     if name.endswith(("mask", "cond")) and dtype.is_integer:

@@ -22,8 +22,10 @@ from ....gpu.generic.convolution.direct import ConvolutionProblem
 from ....gpu.generic.elementwise.cache_write import CacheWriteProblem
 from ....gpu.generic.elementwise.indexed import IndexedProblem
 from ....gpu.generic.elementwise.rope import RopeProblem
+from ....gpu.generic.reduction.problems import GroupNormProblem, ReducingProblem
 from ....gpu.generic.rows.rows import RowProblem
 from ....gpu.generic.rows.top_k import TopKProblem
+from ....gpu.generic.spatial.spatial import PoolingProblem, SpatialProblem
 
 Extents = dict[str, Dims]
 """By the name of each view."""
@@ -58,6 +60,10 @@ def shrunk(problem: Problem, growth: int = 1, rows: int | None = None) -> Small:
             problem = attrs.evolve(problem, window=min(problem.window, max(1, keys * 2 // 3)))
     elif isinstance(problem, ConcatProblem):
         problem, extents = _concat(problem, growth)
+    elif isinstance(problem, ReducingProblem):
+        extents = _reducing(problem)
+    elif isinstance(problem, SpatialProblem):
+        extents = _spatial(problem)
     else:
         extents = _same_shapes(problem, growth)
     actual = {name: _resized(view, extents[name]) for name, view in problem.views.items()}
@@ -182,6 +188,47 @@ def _concat(problem: ConcatProblem, growth: int) -> tuple[ConcatProblem, Extents
         for name in problem.views
     }
     return attrs.evolve(problem, starts=FrozenMap(starts)), extents
+
+
+def _reducing(problem: ReducingProblem) -> Extents:
+    """The axis of the most steps stays long enough to be split."""
+    large, views = problem.src.extents, problem.views.values()
+    rank = len(large)
+    shape = [_along(extent, views, axis - rank, 2) for axis, extent in enumerate(large)]
+    shape[-1] = _along(large[-1], views, -1, 4 * _LONG_ROW if problem.along_rows else 64, 32)
+    if isinstance(problem, GroupNormProblem):
+        axis, size = 1 if problem.along_rows else rank - 1, problem.group_channels
+        shape[axis] = _along(large[axis], views, axis - rank, 2 * size, math.lcm(8, size))
+    if problem.kept < rank - 1:
+        least = max(2, 4 * _LONG_ROW // shape[-1] // (1 + 3 * problem.along_rows))
+        shape[-2] = _along(large[-2], views, -2, least)
+    reduced = range(problem.kept, rank - (not problem.along_rows))
+    results = tuple(1 if axis in reduced else extent for axis, extent in enumerate(shape))
+    return {
+        name: tuple(shape) if view.extents == large else results
+        for name, view in problem.views.items()
+    }
+
+
+def _spatial(problem: SpatialProblem) -> Extents:
+    src, dst = {}, {}
+    for axis, letter in enumerate(problem.letters, -len(problem.letters)):
+        least, unit = (32, 16) if axis == -1 else (2 if letter in "nc" else 5, 1)
+        before, after = problem.extent("src", letter), problem.extent("dst", letter)
+        dst[letter] = _along(after, problem.views.values(), axis, least, unit)
+        src[letter] = dst[letter]
+        if letter in "nc" or (before == after and not isinstance(problem, PoolingProblem)):
+            continue
+        if isinstance(problem, PoolingProblem):
+            place, window = "dhw".index(letter) - 3, problem.window
+            if after == RUNTIME:
+                before, after = (window.kernel[place] - 1) * window.dilation[place] + 1, 1
+            src[letter] = before + (dst[letter] - after) * window.strides[place]
+            if src[letter] < 1:  # The windows that are left would see only padding.
+                src[letter], dst[letter] = before, after
+        else:
+            src[letter] = _like(before, dst[letter] * 3 // 4, unit)
+    return {name: tuple((src if name == "src" else dst).values()) for name in problem.views}
 
 
 def _same_shapes(problem: Problem, growth: int) -> Extents:
