@@ -66,7 +66,8 @@ class ReductionDesc(Descriptor):
 
     def _work(self, views: Views) -> Work:
         settings = {"alg": self._alg, "p": self._p, "epsilon": self._epsilon}
-        return reduction_work(views, self.attr, *_laid_out(self._given), **settings)
+        src, dst = _laid_out(self._given)
+        return reduction_work(views, self.attr, src, dst, **settings)
 
     def _problem_text(self, descs: Descs) -> tuple[str, str]:
         dims = ":".join(format_dims(descs[name].dims) for name in ("src", "dst"))

@@ -34,6 +34,5 @@ def test_no_spills(engine, describe, tmp_path):
     assert lowering.impl.endswith((":group", ":vector"))
     for text in set(ptxas.programs(lowering)):
         report = ptxas.assemble(text, 90, tmp_path)
-        print(report)
         clean = " 0 bytes stack frame, 0 bytes spill stores"
         assert report.count(clean) == report.count("stack frame") > 0, report

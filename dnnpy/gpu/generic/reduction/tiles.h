@@ -156,8 +156,9 @@ INLINE void publish_partials(PARAMS, Task task, idx h, const real* values) {
     for (int k = 0; k < WIDTH; k++) {
         const idx n = task.column + h * 8 + k;
         const long place = ((long)task.output * RESULT_COLUMNS + n) * SPLITS + task.split;
-        for (int part = 0; part < PARTS && n < COLUMNS; part++)
-            partials_ptr[place * PARTS + part] = values[part * WIDTH + k];
+#pragma unroll
+        for (int part = 0; part < PARTS; part++)
+            if (n < COLUMNS) partials_ptr[place * PARTS + part] = values[part * WIDTH + k];
     }
 }
 

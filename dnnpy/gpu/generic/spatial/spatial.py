@@ -51,11 +51,12 @@ class PoolingProblem(SpatialProblem):
     def constants(self) -> dict[str, int | str]:
         window = self.window
         fields = {"K": window.kernel, "S": window.strides, "P": window.before, "D": window.dilation}
-        return {
+        flags: dict[str, int | str] = {
             "IS_MAX": self.alg == "max",
             "COUNTS_PADDING": self.alg == "avg_include_padding",
             "LOWEST": f"({real_literal(self.lowest)})",
-        } | {
+        }
+        return flags | {
             f"{field}{letter}": value
             for field, values in fields.items()
             for letter, value in zip("DHW", (*[int(field != "P")] * 2, *values)[-3:], strict=True)
