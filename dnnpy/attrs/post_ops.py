@@ -14,8 +14,8 @@ from .quant import as_mask
 
 DST_TWIN = "_use_dst_for_bwd"
 _ELTWISE = (
-    "abs clip clip_v2 elu exp gelu_erf gelu_tanh hardsigmoid hardswish linear log logistic mish "
-    "pow relu round soft_relu sqrt square swish tanh"
+    "abs clip clip_v2 elu erf exp gelu_erf gelu_tanh hardsigmoid hardswish linear log logistic "
+    "mish pow relu round soft_relu sqrt square swish tanh"
 ).split()
 _WITH_TWINS = ("clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh")
 ELTWISE_ALGS = (*_ELTWISE, *(alg + DST_TWIN for alg in _WITH_TWINS))

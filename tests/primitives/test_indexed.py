@@ -65,6 +65,35 @@ def test_bits_move_unchanged_for_any_count_of_indices(engine, stream, rng):
         gathered([0, 1], 3)
 
 
+@each_impl
+@pytest.mark.parametrize(
+    ("shape", "axis", "tag"), [((2, 5), 0, None), ((2, 5), -1, "cba"), ((), 0, None)]
+)
+def test_gather_by_s64_indices_of_any_rank(engine, stream, rng, impl, shape, axis, tag):
+    table, picks = rng.normal(size=(11, 19)).astype("f4"), rng.integers(0, 11, shape)
+    expected = table.take(picks, axis)
+    if shape:  # Its low half is a good index.
+        picks[1, 2], np.moveaxis(expected, 0, -1 if axis else 0)[1, 2] = 2**32 + 3, 0
+    descs = (table.shape, "f32"), (shape, "s64"), (expected.shape, "f32", tag)
+    pd = dnn.GatherDesc(engine, *(MemoryDesc(*each) for each in descs), axis, impl=impl)
+    result = harness.execute(pd, stream, {"src": table, "indices": picks})["dst"]
+    np.testing.assert_array_equal(result, expected)
+
+
+def test_one_program_embeds_any_batch_of_sentences(engine, stream, rng):
+    table = rng.normal(size=(11, 8)).astype("f4")
+    tokens, dst = MemoryDesc((RUNTIME, RUNTIME), "s64"), MemoryDesc((RUNTIME, RUNTIME, 8), "f32")
+    pd = dnn.GatherDesc(engine, MemoryDesc(table.shape, "f32"), tokens, dst)
+    pd.create()
+    built = engine.programs_built
+    for shape in [(1, 1), (1, 5), (3, 1), (3, 7)]:
+        picks = rng.integers(0, 11, shape)
+        descs = {"indices": MemoryDesc(shape, "s64"), "dst": MemoryDesc((*shape, 8), "f32")}
+        result = harness.execute(pd, stream, {"src": table, "indices": picks}, descs)["dst"]
+        np.testing.assert_array_equal(result, table[picks])
+    assert engine.programs_built == built
+
+
 def test_scattering_nothing_keeps_dst(engine, stream):
     args = {"src": np.ones(0, "f4"), "indices": np.ones(0, "i4"), "dst": np.ones(3, "f4")}
     args = {name: dnn.Memory.from_numpy(engine, array) for name, array in args.items()}
@@ -75,8 +104,8 @@ def test_scattering_nothing_keeps_dst(engine, stream):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"indices": MemoryDesc((3,), "u8")}, "must be s32 and of rank 1"),
-        ({"indices": MemoryDesc((1, 3), "s32")}, "must be s32 and of rank 1"),
+        ({"indices": MemoryDesc((3,), "u8")}, "must be s32 or s64"),
+        ({"indices": MemoryDesc((1, 3), "s32")}, r"src has the dims of indices, \(1, 3\)"),
         ({"indices": MemoryDesc((4,), "s32")}, "axis 0 of src has 3 entries, but indices has 4"),
         ({"dst": MemoryDesc((9, 4), "f16")}, "src is f32 and dst f16"),
         ({"dst": MemoryDesc((9, 5), "f32")}, "only axis 0 may differ"),

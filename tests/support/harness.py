@@ -138,6 +138,7 @@ ELTWISE = {
     "clip": lambda x, a, b: np.clip(x, a, b),
     "clip_v2": lambda x, a, b: np.clip(x, a, b),
     "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
+    "erf": lambda x, a, b: _erf(x),
     "exp": lambda x, a, b: np.exp(x),
     "gelu_erf": lambda x, a, b: x / 2 * (1 + _erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x, a, b: (

@@ -23,6 +23,7 @@ static __attribute__((overloadable, always_inline)) float8 logistic(float8 x) {
 #define eltwise_abs(x, a, b) fabs(x)
 #define eltwise_clip(x, a, b) CLIP(x, a, b)
 #define eltwise_elu(x, a, b) (x > (T)0 ? x : a * expm1(x))
+#define eltwise_erf(x, a, b) erf(x)
 #define eltwise_exp(x, a, b) exp(x)
 #define eltwise_gelu_erf(x, a, b) (REAL(0.5) * x * erfc(x * REAL(-0.7071067811865476)))
 #define eltwise_gelu_tanh(x, a, b) \

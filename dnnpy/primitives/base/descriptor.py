@@ -285,8 +285,8 @@ def _is_absent(desc: MemoryDesc | None) -> bool:
 
 def _check_view(view: View) -> None:
     desc = view.desc
-    if desc.dtype == DType.s64 and not view.argument.startswith("dropout_"):
-        raise InvalidArguments(f"{view.argument} is s64, which serves only dropout's scalars")
+    if desc.dtype == DType.s64 and not view.argument.startswith(("dropout_", "indices")):
+        raise InvalidArguments(f"{view.argument} is s64, which serves only for indices and seeds")
     if view.written and any(axis.repeats for axis in layout_of(desc).axes) and 0 not in desc.dims:
         raise InvalidArguments(
             f"{view.argument} has strides {desc.strides}: an output cannot have a stride of 0"

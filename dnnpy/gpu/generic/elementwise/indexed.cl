@@ -7,9 +7,9 @@
 // that is walked in order, and LIMIT is the other one's extent along the axis.
 
 // Declares the row and column in the other tensor, and whether they exist.
-#define LOOK_UP(m, n)                                                     \
-    const idx index = indices_get(indices_offset(0, 0, BY_ROWS ? m : n)); \
-    const idx row = BY_ROWS ? index : m, column = BY_ROWS ? n : index;    \
+#define LOOK_UP(m, n)                                                           \
+    const indices_t index = indices_get(indices_offset(0, 0, BY_ROWS ? m : n)); \
+    const idx row = BY_ROWS ? index : m, column = BY_ROWS ? n : index;          \
     const bool exists = 0 <= index && index < LIMIT
 
 INLINE void move_element(PARAMS, idx b, idx m, idx n) {

@@ -13,6 +13,7 @@
 #define slope_clip(x, a, b) (x > (T)a && x <= (T)b ? (T)1 : (T)0)
 #define slope_clip_v2(x, a, b) (x > (T)a && x < (T)b ? (T)1 : (T)0)
 #define slope_elu(x, a, b) (x > (T)0 ? (T)1 : a * exp(x))
+#define slope_erf(x, a, b) (REAL(1.1283791670955126) * exp(-x * x))
 #define slope_exp(x, a, b) exp(x)
 #define slope_gelu_erf(x, a, b) \
     (REAL(0.5) * erfc(x * REAL(-0.7071067811865476)) + \
