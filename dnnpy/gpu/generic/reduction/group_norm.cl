@@ -51,7 +51,7 @@ INLINE void reduce_task(PARAMS, Task task, local real* shared) {
         if (h >= HELD_RESULTS) continue;
         real origin[WIDTH];
         FOR_RESULTS(task, h, k, n)
-            origin[k] = k && SET_CHANNELS % 8 == 0 ? origin[0] : origin_of(ARGS, SET_OF(task, n));
+            origin[k] = k > 0 && SET_CHANNELS % 8 == 0 ? origin[0] : origin_of(ARGS, SET_OF(task, n));
         origins[h] = SPREAD(origin);
     }
     FOR_OWN_CHUNKS(task, step, h) {

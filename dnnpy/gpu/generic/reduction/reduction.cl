@@ -4,11 +4,15 @@
 #define PARTS 1
 #include "gpu/generic/reduction/tiles.h"
 
-INLINE void store_total(PARAMS, long result, real x) {
+INLINE real finished(PARAMS, real x) {
     typedef real T;
-    const uidx output = result / N;
     FINISH
-    store_result(x, output / M, output % M, result % N);
+    return x;
+}
+
+INLINE void store_total(PARAMS, long result, real total) {
+    const uidx output = result / N;
+    store_result(finished(ARGS, total), output / M, output % M, result % N);
 }
 
 #ifdef LANES
@@ -25,7 +29,7 @@ INLINE void reduce_task(PARAMS, Task task, local real* shared) {
     for (idx h = 0; h < HELD_RESULTS; h++) {
         real values[WIDTH];
         join_task(task, sums, HELD_RESULTS > 1 ? h : 0, values, shared);
-        if (task.lane || !task.exists || !HAS_COLUMN(task, h)) continue;
+        if (task.lane > 0 || !task.exists || task.column + h * 8 >= COLUMNS) continue;
         if (SPLITS > 1) {
             publish_partials(ARGS, task, h, values);
             continue;
@@ -35,7 +39,8 @@ INLINE void reduce_task(PARAMS, Task task, local real* shared) {
 #else
         real8 x = (real8)(values[0], values[1], values[2], values[3], values[4], values[5], values[6],
                           values[7]);
-        FINISH
+#pragma unroll 1
+        for (int k = 0; k < 8; k++, x = x.s12345670) x.s0 = finished(ARGS, x.s0);
         store_result_upto8(ARGS, x, (uidx)task.output / M, (uidx)task.output % M, task.column + h * 8);
 #endif
     }

@@ -110,22 +110,24 @@ INLINE real8 read_chunk(PARAMS, Place at) {
 }
 
 INLINE real8 with_terms(PARAMS, real8 sums, real8 terms, Place at) {
-    if (ALONG_ROWS && !IS_WHOLE(at))
+#if ALONG_ROWS
+    if (!IS_WHOLE(at))
         terms = (real8)(0, 1, 2, 3, 4, 5, 6, 7) < (real8)(COLUMNS - at.n) ? terms : (real8)IDENTITY;
+#endif
     return COMBINE(sums, terms);
 }
 
 // Leaves in lane 0 the combination of each of `count` values over `lanes`, which lie `apart`.
+// The bound is a constant so that the values stay in registers.
+#define FOR_VALUES(k) _Pragma("unroll") for (int k = 0; k < PARTS * WIDTH; k++) if (k < count)
 INLINE void join_lanes(real* values, int count, local real* shared, int lane, int lanes, int apart) {
     if (GROUP == 1 || lanes == 1) return;
     local real* own = shared + get_local_id(0);
-#pragma unroll
-    for (int k = 0; k < count; k++) own[k * GROUP] = values[k];
+    FOR_VALUES(k) own[k * GROUP] = values[k];
     for (int gap = lanes / 2; gap > 0; gap /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
         if (lane >= gap) continue;
-#pragma unroll
-        for (int k = 0; k < count; k++) {
+        FOR_VALUES(k) {
             const real mine = values[k], other = own[k * GROUP + gap * apart];
             own[k * GROUP] = values[k] = COMBINE(mine, other);
         }
