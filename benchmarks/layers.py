@@ -52,7 +52,7 @@ def random_memory(stream, desc):
     """Repeats a short random pattern, which is quicker than converting a whole tensor."""
     pattern = np.random.default_rng(0).normal(size=32).astype(desc.dtype.numpy).view(np.uint8)
     memory = dnn.Memory(stream.engine, desc)
-    cl.enqueue_fill_buffer(stream.queue, memory.buffer, pattern, 0, desc.nbytes)
+    cl.enqueue_fill_buffer(stream.queue, memory.buffer, pattern[: desc.nbytes], 0, desc.nbytes)
     return memory
 
 

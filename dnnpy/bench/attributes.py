@@ -1,12 +1,28 @@
 """Applies a case's attributes to its main tensors: masks, side tensors, and what is legal."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 import attrs
 
 from . import layouts
 from .algorithms import TWIN_SUFFIX
 from .formats import FORMATS, stored
-from .problem import Dims, Operand, PostOp, Problem, Quant, Tensor, out_of_scope, require
+from .problem import (
+    CONVOLUTIONS,
+    LAYERS,
+    Dims,
+    Operand,
+    PostOp,
+    Problem,
+    Quant,
+    Tensor,
+    out_of_scope,
+    require,
+)
 from .script import Case
+
+T = TypeVar("T")
 
 _MASKS = {"common": 0, "per_oc": 2, "per_ocic": 3, "per_dim_01": 3, "per_tensor": -1}
 _MASKS.update({f"per_dim_{axis}": 1 << axis for axis in range(4)})
@@ -22,6 +38,27 @@ def make_tensor(dims: Dims, dtype: str, tag: str, strides: Dims | None = None) -
         return Tensor(dims, dtype, None, strides)
     require(tag != "undef", "a tensor with the tag undef")
     return Tensor(dims, dtype, layouts.spell(tag, len(dims)))
+
+
+def each(values: Sequence[T], count: int) -> Sequence[T]:
+    require(len(values) in (1, count), "the types or tags are neither one nor one per tensor")
+    return list(values) * (count // len(values))
+
+
+def laid_out(
+    case: Case, option: str, dims: Dims, dtype: str, strides: Dims | None, runtime_mask: int = 0
+) -> Tensor:
+    require(not (strides and case.choices[option].text), "a tensor has both a tag and strides")
+    tensor = make_tensor(dims, dtype, case[option], strides)
+    runtime_mask &= (1 << len(dims)) - 1
+    if runtime_mask:
+        require(tensor.tag != "any", "runtime dims with the tag any")
+    return attrs.evolve(tensor, runtime_mask=runtime_mask)
+
+
+def with_batch(case: Case, dims: Dims) -> Dims:
+    batch = case["--mb"] if "--mb" in case.choices else 0
+    return (batch or dims[0], *dims[1:])
 
 
 def masked(dims: Dims, mask: int) -> Dims:
@@ -71,6 +108,7 @@ def with_attributes(problem: Problem, case: Case) -> Problem:
     )
     _check_reductions(problem)
     _check_grouped(problem)
+    _check_layer(problem)
     return problem
 
 
@@ -84,6 +122,10 @@ def _quantized(problem: Problem, kind: str) -> list[str]:
         return []
     if problem.kind in ("matmul", "fc"):
         return ["src"] if kind == "reductions" else ["src", "weights", "dst"]
+    if problem.kind in CONVOLUTIONS and kind != "reductions":
+        return ["src", "weights", "dst"]
+    if problem.kind in ("lnorm", "gnorm", "softmax") and kind == "scales":
+        return ["dst"]
     if problem.kind == "reorder" and kind != "reductions":
         return ["src", "dst"]
     return problem.sources if kind == "scales" else []
@@ -99,7 +141,7 @@ def _quants(problem: Problem, kind: str, given: tuple[Quant, ...]) -> dict[str, 
         if problem.kind == "matmul" and policy in ("per_oc", "per_dim_1", "per_ocic"):
             policy = _MASKS[str(policy)] << len(dims) - 2
         elif arg == "weights" and policy == "per_oc":
-            policy = 1
+            policy = _output_channels(problem)
         quant = attrs.evolve(quant, arg=arg, mask=_mask(policy, len(dims)))
         if quant.mode != "static":
             require((kind, arg) == ("scales", "dst"), "only dst scales can be dynamic")
@@ -111,6 +153,12 @@ def _quants(problem: Problem, kind: str, given: tuple[Quant, ...]) -> dict[str, 
         _check_values(kind, quant)
         found[arg], problem.tensors[f"{arg}_{kind}"] = quant, tensor
     return found
+
+
+def _output_channels(problem: Problem) -> int:
+    """Their mask in the weights."""
+    ranks = [len(problem.tensors[name].dims) for name in ("src", "weights")]
+    return 3 if problem.kind in CONVOLUTIONS and ranks[1] > ranks[0] else 1
 
 
 def _parameter_dims(quant: Quant, dims: Dims) -> Dims:
@@ -154,6 +202,17 @@ def _check_grouped(problem: Problem) -> None:
         require(not is_staged, "a grouped matmul takes no 4-bit dst or dynamic scales")
         is_random = problem.dropout or problem.stochastic
         require(not is_random, "a grouped matmul takes no dropout or stochastic rounding")
+
+
+def _check_layer(problem: Problem) -> None:
+    if problem.kind in (*CONVOLUTIONS, *LAYERS) and (problem.stochastic or problem.dynamic):
+        raise out_of_scope("stochastic rounding or dynamic scales in this primitive")
+    if problem.kind in CONVOLUTIONS:
+        for quants, of_src in ((problem.scales, 0), (problem.zero_points, 2)):
+            masks = {"src": of_src, "weights": _output_channels(problem), "dst": 2}
+            for arg, quant in quants.items():
+                fits = not (int(quant.mask) & ~masks[arg] or quant.groups)
+                require(fits, "a convolution takes no such mask, and no groups of scales")
 
 
 def _post_op(problem: Problem, index: int, op: PostOp) -> PostOp:

@@ -29,6 +29,13 @@ drivers  --matmul  MxK:KxN          --dt --stag --wtag --dtag --strides --bia-dt
          --binary  DIMS:DIMS        --alg --sdt --ddt --stag --dtag --inplace
          --eltwise DIMS             --alg --alpha --beta --dir --dt --tag --inplace
          --sdpa    Q:K:V            --dt --qtag --ktag --vtag --dtag --mask --mdt --scale
+         --conv    gNmbNicNocNihNkhNshNphN, and --deconv: as --ip, and --alg --strides
+         --pool    mbNicNihNkhNshN  --alg --dir --dt --tag --mb
+         --resampling mbNicNihNohN  --alg --dir --sdt --ddt --tag --mb
+         --reduction DIMS:DIMS      --alg --p --eps --sdt --ddt --stag --dtag
+         --lnorm   DIMS             --flags --dir --dt --tag --stat_tag --ss_dt --inplace
+         --gnorm   gNmbNicNihN      --flags --dir --dt --tag --mb --inplace
+         --softmax DIMS             --alg --axis --dir --sdt --ddt --stag --dtag --mb --inplace
 all      --attr-scales --attr-zero-points --attr-precomputed-reductions --attr-post-ops
          --attr-fpmath --attr-acc-mode --attr-rounding-mode --attr-deterministic --attr-dropout
          --attr-scratchpad --match=REGEX --impl=NAMES --skip-impl=NAMES --reset

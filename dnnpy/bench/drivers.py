@@ -1,24 +1,29 @@
 """Each driver's reading of a case: its main tensors, or the rule that the case breaks."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import attrs
 
-from . import algorithms
-from .attributes import check_eltwise, make_tensor, masked, with_attributes
+from . import algorithms, layer_drivers
+from .attributes import (
+    check_eltwise,
+    each,
+    laid_out,
+    make_tensor,
+    masked,
+    with_attributes,
+    with_batch,
+)
 from .formats import FORMATS
 from .problem import Dims, Groups, Problem, Skip, Tensor, out_of_scope, require
 from .script import Case, Choice
-
-T = TypeVar("T")
 
 
 def problem_of(case: Case) -> Problem:
     """Raises Skip for a case that is invalid or out of scope."""
     if case.skip:
         raise Skip(case.skip)
-    problem = with_attributes(_DRIVERS[case.driver](case), case)
+    problem = with_attributes(_DRIVERS[case.driver](case), layer_drivers.in_dnnpys_terms(case))
     for name, tensor in problem.tensors.items():
         if tensor.dtype == "e8m0" and not name.endswith("_scales"):
             require(problem.kind == "reorder" and problem.plain, "e8m0 is for scales")
@@ -26,22 +31,6 @@ def problem_of(case: Case) -> Problem:
             steps = zip(tensor.dims, tensor.strides, strict=True)
             require(all(stride or dim == 1 for dim, stride in steps), "an output has a stride of 0")
     return problem
-
-
-def _each(values: Sequence[T], count: int) -> Sequence[T]:
-    require(len(values) in (1, count), "the types or tags are neither one nor one per tensor")
-    return list(values) * (count // len(values))
-
-
-def _laid_out(
-    case: Case, option: str, dims: Dims, dtype: str, strides: Dims | None, runtime_mask: int = 0
-) -> Tensor:
-    require(not (strides and case.choices[option].text), "a tensor has both a tag and strides")
-    tensor = make_tensor(dims, dtype, case[option], strides)
-    runtime_mask &= (1 << len(dims)) - 1
-    if runtime_mask:
-        require(tensor.tag != "any", "runtime dims with the tag any")
-    return attrs.evolve(tensor, runtime_mask=runtime_mask)
 
 
 def _broadcast(left: Dims, right: Dims) -> Dims:
@@ -76,9 +65,9 @@ def _matmul(case: Case) -> Problem:
 
 def _matrices(case: Case, shapes: Sequence[Dims], runtime_masks: Dims) -> dict[str, Tensor]:
     options = {"src": "--stag", "weights": "--wtag", "dst": "--dtag"}
-    described = zip(shapes, _each(case["--dt"], 3), case["--strides"], runtime_masks, strict=True)
+    described = zip(shapes, each(case["--dt"], 3), case["--strides"], runtime_masks, strict=True)
     return {
-        name: _laid_out(case, option, *details)
+        name: laid_out(case, option, *details)
         for (name, option), details in zip(options.items(), described, strict=True)
     }
 
@@ -115,7 +104,7 @@ def _grouped_matmul(case: Case, groups: Groups) -> Problem:
 
 def _ip(case: Case) -> Problem:
     src, weights = case.shapes
-    src = (case["--mb"] or src[0], *src[1:])
+    src = with_batch(case, src)
     direction = case["--dir"]
     kind, names = {
         "bwd_d": ("fc_backward_data", ("diff_src", "weights", "diff_dst")),
@@ -123,7 +112,7 @@ def _ip(case: Case) -> Problem:
     }.get(direction[:5], ("fc", ("src", "weights", "dst", "bias")))
     described = zip(
         (src, weights, (src[0], weights[0])),
-        _each(case["--dt"], 3),
+        each(case["--dt"], 3),
         (case["--stag"], case["--wtag"], case["--dtag"]),
         strict=True,
     )
@@ -139,10 +128,10 @@ def _reorder(case: Case) -> Problem:
         raise out_of_scope("compensation flags")
     if case["--cross-engine"] != "none":
         raise out_of_scope("a reorder between engines")
-    types = _each(case["--dt"] or (case["--sdt"], case["--ddt"]), 2)
+    types = each(case["--dt"] or (case["--sdt"], case["--ddt"]), 2)
     described = zip(("src", "dst"), ("--stag", "--dtag"), types, case["--strides"], strict=True)
     tensors = {
-        name: _laid_out(case, option, case.shapes[0], dtype, strides, case["--runtime-dim-mask"])
+        name: laid_out(case, option, case.shapes[0], dtype, strides, case["--runtime-dim-mask"])
         for name, option, dtype, strides in described
     }
     require(all(tensor.tag != "any" for tensor in tensors.values()), "a reorder with the tag any")
@@ -154,7 +143,7 @@ def _concat(case: Case) -> Problem:
     require(all(axis < len(dims) for dims in shapes), "the axis is beyond the rank")
     others = {dims[:axis] + dims[axis + 1 :] for dims in shapes}
     require(len(others) == 1, "the sources differ off the axis")
-    types, tags = _each(case["--sdt"], len(shapes)), _each(case["--stag"], len(shapes))
+    types, tags = each(case["--sdt"], len(shapes)), each(case["--stag"], len(shapes))
     require("any" not in tags, "a source with the tag any")
     tensors = {
         f"src_{index}": make_tensor(*details)
@@ -172,7 +161,7 @@ def _binary(case: Case) -> Problem:
     rank = max(map(len, case.shapes))
     shapes = [dims + (1,) * (rank - len(dims)) for dims in case.shapes]
     dims = _broadcast(*shapes[:2])
-    types, tags = _each(case["--sdt"][:2], 2), _each(case["--stag"][:2], 2)
+    types, tags = each(case["--sdt"][:2], 2), each(case["--stag"][:2], 2)
     *source_strides, dst_strides = case["--strides"]
     tensors = {
         f"src_{i}": make_tensor(shapes[i], types[i], tags[i], source_strides[i]) for i in range(2)
@@ -182,7 +171,7 @@ def _binary(case: Case) -> Problem:
         cond = (*shapes, dims)[2]
         require(_broadcast(cond, dims) == dims, "the dims do not broadcast")
         tensors["cond"] = make_tensor(cond, "s8", (*case["--stag"][2:], tags[0])[0])
-    tensors["dst"] = _laid_out(case, "--dtag", dims, case["--ddt"], dst_strides)
+    tensors["dst"] = laid_out(case, "--dtag", dims, case["--ddt"], dst_strides)
     if case["--inplace"]:
         source, dst = tensors["src_0"], tensors["dst"]
         alike = dst == source or dst == attrs.evolve(source, tag="any", strides=None)
@@ -195,7 +184,7 @@ def _binary(case: Case) -> Problem:
 def _eltwise(case: Case) -> Problem:
     alg, alpha, beta = case["--alg"], case["--alpha"], case["--beta"]
     check_eltwise(alg, alpha, beta)
-    tensor = make_tensor(case.shapes[0], case["--dt"], case["--tag"])
+    tensor = make_tensor(with_batch(case, case.shapes[0]), case["--dt"], case["--tag"])
     require(tensor.tag != "any", "a source with the tag any")
     kind, names = "eltwise", ["src", "dst"]
     if case["--dir"] == "bwd_d":
@@ -220,7 +209,7 @@ def _sdpa(case: Case) -> Problem:
     require(query[1] % key[1] == 0, "the query's heads are not a multiple of the key's")
     described = zip(
         (query, key, value, (*query[:3], value[3])),
-        _each(case["--dt"], 4),
+        each(case["--dt"], 4),
         (case["--qtag"], case["--ktag"], case["--vtag"], case["--dtag"]),
         strict=True,
     )
@@ -245,4 +234,5 @@ _DRIVERS = {
     "binary": _binary,
     "eltwise": _eltwise,
     "sdpa": _sdpa,
+    **layer_drivers.DRIVERS,
 }

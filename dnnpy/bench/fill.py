@@ -8,7 +8,7 @@ import numpy as np
 from . import algorithms
 from .bounds import Bounds
 from .formats import FORMATS, Array, stored
-from .problem import PRODUCTS, Problem, Tensor
+from .problem import LAYERS, PRODUCTS, Problem, Tensor
 
 Pools = dict[str, Array]  # per argument, the values that it is drawn from
 
@@ -61,6 +61,8 @@ def pools(problem: Problem, rng: np.random.Generator) -> tuple[Pools, float]:
             if name != "dst":
                 found[name] = stored(rng.uniform(-2, 2, 1000), _type(problem, name))
         return found, 1.0
+    if problem.kind in LAYERS:
+        return found | _layer_pools(problem, rng), 1.0
     largest = FORMATS[_type(problem, problem.result)].highest
     reach = 40.0
     if problem.kind in ("reorder", "concat"):
@@ -141,6 +143,27 @@ def _side_pools(problem: Problem) -> Pools:
     if problem.kind == "eltwise_backward":
         found["diff_dst"] = stored([-3, -1, -0.5, 0.5, 1, 2], _type(problem, "diff_dst"))
     return found
+
+
+def _layer_pools(problem: Problem, rng: np.random.Generator) -> Pools:
+    """Integers where sums and products can then be exact."""
+    form, tensors = FORMATS[_type(problem, "src")], problem.tensors
+    values: Array = rng.integers(-16, 17, 1000)
+    if problem.kind in ("lnorm", "gnorm", "softmax"):
+        values = rng.uniform(-6, 10, 1000)
+    elif problem.alg == "mul":  # A few factors of 2 among signs.
+        terms = tensors["src"].size // max(tensors["dst"].size, 1)
+        values = np.array([1, -1] * min(terms // 8 + 1, 1 << 16) + [2] * (terms < 1 << 20))
+    elif problem.kind == "reduction" and problem.alg in ("max", "min"):  # Extremes must be rare.
+        values = np.clip(rng.normal(0, 20, 1 << 16), -100, 100) + 100 * (form.lowest == 0)
+        values = values.astype(np.float32)
+    given = {
+        "src": np.clip(np.abs(values) if form.lowest == 0 else values, form.lowest, form.highest),
+        "weights": [-1, 0.5, 1, 2, 3],
+        "mean": [0] if problem.alg == "rms" else [-1, 0.25, 2],
+        "variance": [0.25, 1, 3, 20],
+    }
+    return {name: stored(given[name], _type(problem, name)) for name in given if name in tensors}
 
 
 def _assorted(dtype: str, reach: float, problem: Problem, rng: np.random.Generator) -> Array:

@@ -13,6 +13,19 @@ from .formats import FORMATS, Array
 from .problem import PostOp, Problem, Quant, Tensor
 
 _GUARD_BYTES = 256
+_Makers = dict[str, Callable[..., dnn.Descriptor]]
+_PRODUCTS: _Makers = {
+    "matmul": dnn.MatmulDesc,
+    "fc": dnn.FullyConnectedDesc,
+    "conv": dnn.ConvolutionDesc,
+    "deconv": dnn.DeconvolutionDesc,
+}
+_BY_ALGORITHM: _Makers = {
+    "pool": dnn.PoolingDesc,
+    "resampling": dnn.ResamplingDesc,
+    "reduction": dnn.ReductionDesc,
+}
+_NORMS: _Makers = {"lnorm": dnn.LayerNormDesc, "gnorm": dnn.GroupNormDesc}
 
 
 class Wrong(Exception):
@@ -67,11 +80,20 @@ def describe(engine: dnn.Engine, problem: Problem, impl: str | None = None) -> A
     def given(*names: str) -> list[Any]:
         return [descs.get(name) for name in names]
 
+    common.update(problem.settings)
+    if problem.kind in _BY_ALGORITHM:
+        return _BY_ALGORITHM[problem.kind](engine, problem.alg, *given("src", "dst"), **common)
+    if problem.kind == "softmax":
+        return dnn.SoftmaxDesc(engine, *given("src", "dst"), **common)
+    if problem.alg == "rms" and "mean" not in descs:
+        return dnn.RmsNormDesc(engine, *given("src", "weights", "dst"), **common)
+    if problem.kind in _NORMS:
+        common.update(mean=descs.get("mean"), variance=descs.get("variance"))
+        return _NORMS[problem.kind](engine, *given("src", "weights", "bias", "dst"), **common)
     if problem.groups:
         return dnn.GroupedMatmulDesc(engine, *given("src", "weights", "dst", "bias"), **common)
-    if problem.kind in ("matmul", "fc"):
-        maker = dnn.MatmulDesc if problem.kind == "matmul" else dnn.FullyConnectedDesc
-        return maker(engine, *given("src", "weights", "dst", "bias"), **common)
+    if problem.kind in _PRODUCTS:
+        return _PRODUCTS[problem.kind](engine, *given("src", "weights", "dst", "bias"), **common)
     if problem.kind == "fc_backward_data":
         tensors = given("diff_src", "weights", "diff_dst")
         return dnn.FullyConnectedBackwardDataDesc(engine, *tensors, **common)

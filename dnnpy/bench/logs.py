@@ -11,7 +11,18 @@ _PREFIX = r"(?:dnnpy|onednn|mkldnn|dnnl)_verbose,"
 _MARK = re.compile("_verbose,", re.IGNORECASE)
 _HEAD = re.compile(rf"{_PREFIX}(?:v\d+,)?(?:[\d.e+]+,)?(?:primitive,)?", re.IGNORECASE)
 _EVENT = re.compile(r"(exec(?::external)?|create(?::\w*cache_\w+)?),", re.IGNORECASE)
-_DRIVERS = ("matmul", "ip", "reorder", "concat", "binary", "eltwise")
+_LAYERS = ("conv", "deconv", "pool", "resampling", "reduction", "lnorm", "gnorm", "softmax")
+_DRIVERS = ("matmul", "ip", "reorder", "concat", "binary", "eltwise", *_LAYERS)
+_LAYER_SETTINGS = ("alg", "axis", "p", "eps", "flags")
+_DRIVER_OF = {
+    "inner_product": "ip",
+    "grouped_matmul": "matmul",
+    "convolution": "conv",
+    "deconvolution": "deconv",
+    "pooling": "pool",
+    "layer_normalization": "lnorm",
+    "group_normalization": "gnorm",
+}
 _LACKING = re.compile(r"\b(?:super-scales|super-mins|mins|codebooks|fpmath:s8|dynamic|glu_\w+)\b")
 _GROUPED_MEMORY = re.compile(r"sparse:grouped:([01]):(\d+)")
 _MAX_GROUPS = 1 << 16
@@ -59,7 +70,7 @@ def events(text: str) -> Iterator[tuple[int, str]]:
 def case_words(event: str) -> tuple[str, ...]:
     """Raises ValueError for an event that cannot be replayed."""
     operation, kind, direction, desc_texts, attributes, auxiliary, shape = _fields(event)
-    driver = {"inner_product": "ip", "grouped_matmul": "matmul"}.get(kind, kind)
+    driver = _DRIVER_OF.get(kind, kind)
     if kind == "gemm" and " wei:" in desc_texts:  # a BLAS call of dnnpy's
         driver = "matmul"
     if driver not in _DRIVERS:
@@ -87,8 +98,10 @@ def case_words(event: str) -> tuple[str, ...]:
         if driver == "eltwise":
             names = ("alg", "alpha", "beta")
             options.update(zip(names, old_logs.eltwise(*(options[n] for n in names)), strict=True))
-    if driver in ("ip", "eltwise"):
+    if driver in ("ip", "eltwise", *_LAYERS) and driver != "reduction":
         options["dir"] = _DIRECTIONS.get(direction, direction)
+    if driver == "softmax" and extras.get("causal") == "1":
+        raise ValueError("bench does not have a causal softmax")
     ranks = {desc.role: desc.rank for desc in descs}
     if driver == "ip" and ranks["dst"] > 2:  # [batch, sequence, IC], whose rows are one mb
         options.update(stag="ab", dtag="ab")
@@ -154,8 +167,10 @@ def _layout_options(driver: str, descs: list[_Desc], extras: dict[str, str]) -> 
         data = first("src", "data", "dst")
         numbers = {name: extras.get(name, "") for name in ("alg", "alpha", "beta")}
         return {"dt": data.dtype, "tag": ordered(data), **numbers}
-    src, dst = first("src"), first("dst")
-    if driver in ("matmul", "ip"):
+    src, dst = first("src", "data"), first("dst", "data")
+    if driver in _LAYERS[2:]:
+        return _layer_options(driver, (src.dtype, dst.dtype), (ordered(src), ordered(dst)), extras)
+    if driver in ("matmul", "ip", "conv", "deconv"):
         main = (src, first("wei"), dst)
         options = {"dt": ":".join(desc.dtype for desc in main)}
         tags = [desc.tag if driver == "matmul" else ordered(desc) for desc in main]
@@ -183,6 +198,20 @@ def _layout_options(driver: str, descs: list[_Desc], extras: dict[str, str]) -> 
         "dtag": ordered(dst),
         own: extras.get(own, ""),
     }
+
+
+def _layer_options(
+    driver: str, types: tuple[str, str], tags: tuple[str, str], extras: dict[str, str]
+) -> dict[str, str]:
+    given = {name: value for name, value in extras.items() if name in _LAYER_SETTINGS}
+    if tags[0] == "any":
+        tags = ("abx" if driver in ("lnorm", "softmax", "reduction") else "axb", tags[1])
+    if driver in ("lnorm", "gnorm"):
+        return {"dt": ":".join(types), "tag": ":".join(tags), **given}
+    if driver == "pool":
+        return {"dt": ":".join(types), "tag": tags[0], **given}
+    layouts = {"tag": tags[0]} if driver == "resampling" else {"stag": tags[0], "dtag": tags[1]}
+    return {"sdt": types[0], "ddt": types[1], **layouts, **given}
 
 
 def _order(strides: str) -> str:

@@ -36,6 +36,22 @@ def _direction(default: str, *names: str) -> Option:
     return Option(default, one_of(names, "a direction"))
 
 
+def _algorithm(prefix: str, *names: str, **aliases: str) -> Option:
+    """The first name is the default."""
+    read = one_of((*names, *aliases), "an algorithm")
+
+    def resolved(text: str) -> str:
+        name = read(text.lower().removeprefix(prefix))
+        return aliases.get(name, name)
+
+    return Option(names[0], resolved)
+
+
+def _flags(letters: str) -> Option:
+    read = one_of(list(letters), "a flag")
+    return Option("", lambda text: "".join(map(read, text)))
+
+
 def _positive(text: str) -> float:
     if syntax.number(text) <= 0:
         raise ValueError(f"{text!r} is not above 0")
@@ -82,6 +98,24 @@ _PRODUCT = {
     "--bia-dt": Option("undef", syntax.optional_dtype),
 }
 _SDPA_MASKS = ("none", "buffer", "buffer_1d", "buffer_2d", "causal_top_left", "causal_bottom_right")
+_BATCH = Option("0", syntax.count)
+_LAYER = {"--dir": _direction("FWD_D", "fwd_d", "fwd_i", "bwd_d", "bwd_dw"), "--mb": _BATCH}
+_TWO_TYPES = Option("f32", several(syntax.dtype, 1, 2))
+_NORM = {
+    "--dt": _TWO_TYPES,
+    "--tag": Option("abx", several(syntax.tag, 1, 2)),
+    "--inplace": _IN_PLACE,
+}
+_SRC_AND_DST = {"--sdt": _TYPE, "--ddt": _TYPE, "--stag": _PLAIN, "--dtag": _ANY}
+_WEIGHTED = {
+    **_PRODUCT,
+    "--dir": _direction("FWD_B", "fwd_b", "fwd_d", "fwd_i", "bwd_d", "bwd_w", "bwd_wb"),
+    "--mb": _BATCH,
+}
+_CONVOLUTIONS = ("direct", "wino", "winograd", "auto")
+_REDUCTIONS = (
+    "sum mul max min mean norm_lp_max norm_lp_sum norm_lp_power_p_max norm_lp_power_p_sum"
+).split()
 _OWN = {
     "matmul": {
         **_PRODUCT,
@@ -91,11 +125,7 @@ _OWN = {
         "--encoding": Option("", str),
         "--grouped": Option("", syntax.groups),
     },
-    "ip": {
-        **_PRODUCT,
-        "--dir": _direction("FWD_B", "fwd_b", "fwd_d", "fwd_i", "bwd_d", "bwd_w", "bwd_wb"),
-        "--mb": Option("0", syntax.count),
-    },
+    "ip": _WEIGHTED,
     "reorder": {
         "--sdt": _TYPE,
         "--ddt": _TYPE,
@@ -130,6 +160,7 @@ _OWN = {
         "--alg": Option("relu", syntax.eltwise_alg),
         "--alpha": Option("0", syntax.f32),
         "--beta": Option("0", syntax.f32),
+        "--mb": _BATCH,
         "--inplace": _IN_PLACE,
     },
     "sdpa": {
@@ -139,6 +170,61 @@ _OWN = {
         "--mask": Option("none", one_of(_SDPA_MASKS, "a mask")),
         "--mdt": _TYPE,
         "--scale": Option("library", one_of(("library", "mul", "div"), "a kind of scale")),
+    },
+    **{
+        name: {
+            **_WEIGHTED,
+            "--strides": _strides(3),
+            "--alg": _algorithm(f"{name}olution_", *_CONVOLUTIONS),
+        }
+        for name in ("conv", "deconv")
+    },
+    "pool": {
+        **_LAYER,
+        "--dt": _TWO_TYPES,
+        "--tag": _PLAIN,
+        "--alg": _algorithm(
+            "pooling_",
+            *("max", "avg_include_padding", "avg_exclude_padding"),
+            avg_p="avg_include_padding",
+            avg_np="avg_exclude_padding",
+        ),
+    },
+    "resampling": {
+        **_LAYER,
+        "--sdt": _TYPE,
+        "--ddt": _TYPE,
+        "--tag": _PLAIN,
+        "--alg": _algorithm("resampling_", "nearest", "linear"),
+    },
+    "reduction": {
+        **_SRC_AND_DST,
+        "--alg": _algorithm("reduction_", *_REDUCTIONS),
+        "--p": Option("1", syntax.f32),
+        "--eps": Option("0", syntax.f32),
+    },
+    "lnorm": {
+        "--dir": _LAYER["--dir"],
+        **_NORM,
+        "--flags": _flags("gchm"),
+        "--stat_tag": _ANY,
+        "--ss_dt": _TYPE,
+    },
+    "gnorm": {**_LAYER, **_NORM, "--flags": _flags("gch")},
+    "softmax": {
+        **_LAYER,
+        **_SRC_AND_DST,
+        "--alg": _algorithm(
+            "softmax_",
+            "softmax",
+            "logsoftmax",
+            "accurate",
+            "log",
+            "accurate_inf_as_zero",
+            "inf_as_zero",
+        ),
+        "--axis": Option("1", syntax.count),
+        "--inplace": _IN_PLACE,
     },
 }
 DRIVERS = {driver: own | _ATTRIBUTES | FILTERS for driver, own in _OWN.items()}
@@ -150,6 +236,14 @@ EXAMPLES = {
     "binary": "2x16:1x16",
     "eltwise": "2x16x8",
     "sdpa": "1x2x8x16:1x2x16x8:1x2x8x16",
+    "conv": "mb2ic8oc16ih14kh3ph1",
+    "deconv": "mb2ic8oc16ih7kh2sh2",
+    "pool": "mb2ic8ih14kh2sh2",
+    "resampling": "mb2ic8ih7oh14",
+    "reduction": "2x16x8:2x1x8",
+    "lnorm": "4x64",
+    "gnorm": "g2mb2ic8ih4",
+    "softmax": "4x64",
 }
 
 # These hold for the whole run, wherever they stand.

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import attrs
 
@@ -113,6 +114,7 @@ class Problem:
     deterministic: bool = False
     scratchpad: str = "library"
     groups: Groups | None = None
+    settings: dict[str, Any] = attrs.Factory(dict)  # a layer's, as its descriptor names them
 
     @property
     def dynamic(self) -> Quant | None:
@@ -143,10 +145,19 @@ class Problem:
     def factors(self) -> tuple[str, str, int]:
         """The two tensors that a product multiplies, and how many terms each sum has."""
         left, right, summed = PRODUCTS[self.kind]
+        if self.kind in CONVOLUTIONS:  # The last axes of the weights, with or without groups.
+            return (
+                left,
+                right,
+                math.prod(self.tensors[right].dims[1 - len(self.tensors[left].dims) :]),
+            )
         return left, right, math.prod(self.tensors[left].dims[summed])
 
 
+CONVOLUTIONS = ("conv", "deconv")
+LAYERS = ("pool", "resampling", "reduction", "lnorm", "gnorm", "softmax")
 PRODUCTS = {
+    **dict.fromkeys(CONVOLUTIONS, ("src", "weights", slice(0))),
     "matmul": ("src", "weights", slice(-1, None)),
     "fc": ("src", "weights", slice(1, None)),
     "fc_backward_data": ("diff_dst", "weights", slice(1, None)),

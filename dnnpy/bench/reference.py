@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from . import algorithms, sdpa
+from . import algorithms, layer_reference, sdpa
 from .bounds import ULP, Bounds
 from .formats import FORMATS, Array, is_power_of_two, round_to
-from .problem import PRODUCTS, Dims, Dropout, Groups, PostOp, Problem, Quant
+from .problem import CONVOLUTIONS, LAYERS, PRODUCTS, Dims, Dropout, Groups, PostOp, Problem, Quant
 
 Data = dict[str, Array]
 
@@ -45,7 +45,9 @@ def unconverted(problem: Problem, data: Data, got: Data) -> dict[str, Bounds]:
     if problem.row_groups:
         data = _by_row(data, problem.row_groups)
     if "bias" in data:
-        value += Bounds.exactly(data["bias"])
+        bias, rank = data["bias"], len(problem.tensors["dst"].dims)
+        by_channel = problem.kind in (*CONVOLUTIONS, "gnorm")
+        value += Bounds.exactly(bias.reshape(-1, *[1] * (rank - 2)) if by_channel else bias)
     if problem.dropout:
         keep = kept(problem.dropout, problem.tensors["dst"].dims)
         survivors = value / Bounds.exactly(1 - problem.dropout.probability)
@@ -104,6 +106,9 @@ def _dequantized(problem: Problem, data: Data, arg: str) -> Bounds:
 def _operation(problem: Problem, data: Data) -> Bounds:
     if problem.kind in PRODUCTS:
         return _product(problem, data)
+    if problem.kind in LAYERS:
+        operation = layer_reference.OPERATIONS[problem.kind]
+        return operation(problem, data["src"].astype(np.float64), data)
     if problem.kind == "sdpa":
         return sdpa.attention(problem, data)
     if problem.kind == "eltwise_backward":
@@ -147,6 +152,8 @@ def _contract(problem: Problem, left: Array, right: Array) -> Array:
         matrices = np.split(right, groups.ends[:-1]) if groups.axis else list(right)
         products = [part @ matrix for part, matrix in zip(parts, matrices, strict=True)]
         return np.stack(products) if groups.axis else np.concatenate(products)
+    if kind in CONVOLUTIONS:
+        return layer_reference.convolved(problem, left, right)
     if kind == "matmul":
         return np.asarray(left @ right)
     summed = {"fc": list(range(1, left.ndim)), "fc_backward_weights": [0]}.get(kind)

@@ -133,6 +133,8 @@ class Runner:
             flops = 2 * problem.tensors[problem.result].size * problem.factors()[2]
             if problem.groups and not problem.row_groups:  # The groups share the terms.
                 flops //= len(problem.groups.sizes)
+            if problem.kind == "deconv":  # The other taps fall between src's elements.
+                flops //= math.prod(problem.settings["strides"])
             text += f" GFLOP/s:{flops / best / 1e9:.4g}"
         return f"{text} GB/s:{nbytes / best / 1e9:.4g}"
 

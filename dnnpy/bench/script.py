@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from . import logs, options, syntax, words
+from . import keyed, logs, options, syntax, words
 from .options import TIMING_MODES, Option
 from .problem import Dims
 from .words import Word
@@ -26,6 +26,12 @@ _SHAPE_READERS: dict[str, Callable[[str], tuple[Dims, ...]]] = {
     "concat": syntax.several(syntax.dims),
     "ip": syntax.fc_shape,
     "sdpa": syntax.several(syntax.dims, 3),
+    "conv": keyed.convolution,
+    "deconv": functools.partial(keyed.convolution, transposed=True),
+    "pool": keyed.pooling,
+    "resampling": keyed.resampling,
+    "gnorm": keyed.group_norm,
+    "reduction": syntax.several(syntax.dims, 2),
 }
 
 
@@ -84,8 +90,12 @@ class _Product(NamedTuple):
     def operations(self) -> int:
         """Multiply-adds for a product, and elements otherwise."""
         sizes = [math.prod(dims) for dims in self.shapes]
-        if self.driver == "ip":
-            return (self.state["--mb"][0].value or self.shapes[0][0]) * sizes[1]
+        if "--mb" in self.state:
+            each = [math.prod(dims[1:]) for dims in self.shapes[:2]]
+            work = sizes[1] if self.driver == "ip" else max(each)
+            if self.driver in ("conv", "deconv"):
+                work = sizes[2] * math.prod(self.shapes[self.driver == "conv"][2:])
+            return (self.state["--mb"][0].value or self.shapes[0][0]) * work
         if self.driver == "matmul":
             src, weights = self.shapes[:2]
             batch = weights[:-2] if len(src) > 2 else ()  # A row meets one group's weights.
@@ -260,7 +270,7 @@ class _Reader:
     def _uniform_states(self) -> Iterator[State]:
         """The state, parted where one option's value bears on the size or on another's use."""
         state = self._state
-        if self._driver == "ip":
+        if "--mb" in state:
             yield from (state | {"--mb": (mb,)} for mb in state["--mb"])
         elif self._driver == "matmul":
             unused = _choices(options.DRIVERS["matmul"]["--bia_mask"], "")

@@ -220,7 +220,7 @@ def test_capitals_and_listing_change_no_problem(driver):
         ("--batch", "as --batch=FILE"),
         ("--atr-scales=", "did you mean --attr-scales?"),
         ("--axis=1", "name its driver first: --concat"),
-        ("--conv", "the drivers are --matmul"),
+        ("--rnn", "the drivers are --matmul"),
         ("--cfg=f32", "use --dt="),
         ("--stag=a-b", "'a-b' is not a tag"),
         ("--attr-post-ops=relu+rleu", "'rleu' is not a post-op"),

@@ -139,11 +139,11 @@ def test_a_log_runs_each_problem_once_and_skips_other_primitives(as_batch, capsy
         "onednn_verbose,v1,primitive,create:dispatch,matmul,cpu,matmul,brg,undef,,,,,no isa,a.c:1",
         f"onednn_verbose,v1,primitive,create:cache_miss,{MATMUL}",
         f"{EXEC}{MATMUL}5",
-        f"{EXEC}cpu,softmax,jit:avx2,forward_inference,src:f32::blocked:ab::f0,,axis:1,2x3,0.1",
+        f"{EXEC}cpu,shuffle,jit:avx2,forward_inference,src:f32::blocked:ab::f0,,axis:1,2x3,0.1",
     )
     report = bench(capsys, f"--impl=ref {log}")
     assert report.counts == {"tests": 2, "passed": 1, "skipped": 1}
-    assert report.lines[-2] == "skipped 1: out of scope: the primitive softmax"
+    assert report.lines[-2] == "skipped 1: out of scope: the primitive shuffle"
 
 
 def test_options_pass_over_a_log(as_batch):

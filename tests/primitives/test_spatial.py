@@ -105,6 +105,14 @@ def test_any_resampling(stream, alg, rank, data):
         check_resampling(pd, stream, np.random.default_rng(0), alg)
 
 
+@pytest.mark.parametrize(
+    ("alg", "before", "after"), [("linear", 10, 20), ("linear", 57, 19), ("nearest", 9, 24)]
+)
+def test_rows_whose_chunks_all_have_the_same_taps(engine, stream, rng, alg, before, after):
+    src, dst = Desc((2, 3, 4, before), "f32"), Desc((2, 3, 7, after), "f32")
+    check_resampling(dnn.ResamplingDesc(engine, alg, src, dst), stream, rng, alg)
+
+
 def test_nearest_is_torchs_nearest_exact(rng):
     x = rng.normal(size=(1, 1, 7, 9))
     expected = functional.interpolate(torch.from_numpy(x), (15, 5), mode="nearest-exact")

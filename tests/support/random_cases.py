@@ -212,6 +212,73 @@ class Cases:
             ":".join(map(text, (*shapes, [batch, kv_heads, keys, self.pick(size, 8)]))),
         ]
 
+    def space(self, keys):
+        """The text of one to three spatial axes, and the rank."""
+        values = {
+            "i": (5, 9, 18),
+            "o": (3, 20),
+            "k": (1, 2, 3),
+            "s": (1, 2),
+            "d": (0, 1),
+            "p": (0, 1),
+        }
+        axes = self.pick("w", "hw", "dhw")
+        return "".join(f"{k}{a}{self.pick(*values[k])}" for a in axes for k in keys), len(axes) + 2
+
+    def plain_types(self, *options):
+        return [f"--{name}={self.pick('f32', 'f16', 'bf16', 's8', 'u8')}" for name in options]
+
+    def conv(self, driver="conv"):
+        space, rank = self.space("iksdp")
+        types = self.pick("f32", "bf16", "u8:s8:f32", "s8:s8:u8")
+        words = [f"--{driver}", f"--dt={types}", self.post_ops(rank)]
+        words += [f"--{name}tag={self.tag(rank, 'any', 'any')}" for name in "sd"]
+        if "8" in types:
+            words += ["--attr-scales=wei:per_oc", f"--attr-zero-points=src:{self.pick(0, 2)}"]
+        return [*words, self.pick("ic3oc17", "g2ic8oc6", "g9ic9oc9") + space]
+
+    def deconv(self):
+        return self.conv("deconv")
+
+    def pool(self):
+        space, rank = self.space("iksdp")
+        words = [f"--alg={self.pick('max', 'avg_p', 'avg_np')}", f"--tag={self.tag(rank, 'axb')}"]
+        return ["--pool", *words, *self.plain_types("dt"), self.post_ops(rank), f"ic17{space}"]
+
+    def resampling(self):
+        space, rank = self.space("io")
+        words = [f"--alg={self.pick('nearest', 'linear')}", f"--tag={self.tag(rank, 'axb')}"]
+        words += [*self.plain_types("sdt", "ddt"), self.post_ops(rank)]
+        return ["--resampling", *words, f"ic9{space}"]
+
+    def two_tensors(self, rank):
+        tags = f"--stag={self.tag(rank)}", f"--dtag={self.tag(rank, 'any')}"
+        return [*tags, *self.plain_types("sdt", "ddt"), self.post_ops(rank)]
+
+    def reduction(self):
+        src = [7, *self.dims(self.pick(0, 1, 3))]
+        dst = [1, *(self.pick(dim, 1) for dim in src[1:])]
+        alg = self.pick("sum", "mul", "max", "min", "mean", "norm_lp_max", "norm_lp_power_p_sum")
+        words = [f"--alg={alg}", f"--p={self.pick(1, 2, 3)}", *self.two_tensors(len(src))]
+        return ["--reduction", *words, f"{text(src)}:{text(dst)}"]
+
+    def softmax(self):
+        dims = self.dims(self.pick(2, 4))
+        words = [f"--alg={self.pick('softmax', 'logsoftmax')}", f"--axis={self.pick(0, 1)}"]
+        return ["--softmax", *words, *self.two_tensors(len(dims)), text(dims)]
+
+    def norm(self, rank):
+        words = [f"--flags={self.pick('', 'C', 'CH', 'GH')}", f"--tag={self.tag(rank, 'axb')}"]
+        return [*words, *self.plain_types("dt"), self.post_ops(rank)]
+
+    def lnorm(self):
+        dims = self.dims(self.pick(2, 3))
+        return ["--lnorm", *self.norm(len(dims)), text(dims)]
+
+    def gnorm(self):
+        space, rank = self.space("i")
+        return ["--gnorm", *self.norm(rank), f"g{self.pick(1, 3, 12)}ic12{space}"]
+
     def of(self, driver):
         return getattr(self, "eltwise_driver" if driver == "eltwise" else driver)()
 

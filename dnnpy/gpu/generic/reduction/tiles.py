@@ -15,7 +15,8 @@ _CHUNKS_SIDE_BY_SIDE = 32
 _GROUPS_PER_UNIT = 16
 _CPU_ITEMS_PER_UNIT = 4
 _CHUNKS_PER_CPU_ITEM = 2048
-_HELD_ALONG_ROWS, _MOST_HELD = 4, 128
+_LEAST_CPU_ROWS = 32
+_HELD_ALONG_ROWS, _MOST_HELD = 4, 512
 _LONGEST_SUM = 1024
 """The most terms that one lane adds in a row. Longer sums are split, and so lose less."""
 
@@ -35,7 +36,7 @@ class _Tiling:
         """That are worth a work-group."""
         if self.group > 1:
             return 2 * _STEPS_PER_LANE * self.lanes
-        return _CHUNKS_PER_CPU_ITEM // (1 if p.along_rows else self.held)
+        return max(_LEAST_CPU_ROWS, _CHUNKS_PER_CPU_ITEM // (1 if p.along_rows else self.held))
 
     def split_steps(self, p: ReducingProblem) -> int:
         wanted = ceil_div(self.wanted_groups, ceil_div(self.tasks(p) * self.lanes, self.group))

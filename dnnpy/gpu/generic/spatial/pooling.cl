@@ -100,5 +100,13 @@ INLINE real8 chunk_at(PARAMS, Point out) {
 }
 
 #elif defined(SPAN)
-INLINE real8 chunk_at(PARAMS, Point out) { return chunk_by_elements(ARGS, out); }
+INLINE real8 chunk_at(PARAMS, Point out) {
+    real8 x = 0;
+#pragma unroll
+    for (int lane = 0; lane < 8; lane++, out.w++) {
+        x.s0 = element_at(ARGS, out);
+        x = x.s12345670;
+    }
+    return x;
+}
 #endif

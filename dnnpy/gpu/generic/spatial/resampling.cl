@@ -29,16 +29,37 @@ INLINE Pair pair_of(idx o, idx from, idx to) {
         const T blend = low * (1 - pair.share) + inner(ARGS, at) * pair.share; \
         return pair.share == 0 ? low : blend;                       \
     }
-#define RESAMPLER(name, width)                                                   \
-    INLINE real##width read##width(PARAMS, Point at) { return READ(width, at); } \
-    BLEND(along_w##width, real##width, read##width, W, w)                        \
-    BLEND(along_h##width, real##width, along_w##width, H, h)                     \
-    BLEND(name, real##width, along_h##width, D, d)
 
-RESAMPLER(element_at, )
+INLINE real read1(PARAMS, Point at) { return READ(, at); }
+BLEND(along_w, real, read1, W, w)
+BLEND(along_h, real, along_w, H, h)
+BLEND(element_at, real, along_h, D, d)
 
-#if defined(SPAN) && BY_CHANNELS
-RESAMPLER(chunk_at, 8)
-#elif defined(SPAN)
-INLINE real8 chunk_at(PARAMS, Point out) { return chunk_by_elements(ARGS, out); }
+#ifdef SPAN
+#if BY_CHANNELS
+INLINE real8 read8(PARAMS, Point at) { return READ(8, at); }
+BLEND(along_w8, real8, read8, W, w)
+
+#elif CHUNK_SOURCES
+// Each chunk covers CHUNK_SOURCES whole elements of src, so all have the same taps and shares.
+// Positions are in sixteenths, and count from the element before the chunk's first.
+INLINE real8 along_w8(PARAMS, Point at) {
+    const idx before = (uidx)at.w / 8 * CHUNK_SOURCES - 1;
+    const int8 places = (int8)(1, 3, 5, 7, 9, 11, 13, 15) * CHUNK_SOURCES + (IS_LINEAR ? 8 : 16);
+#define TAP(place) src_load(at, 0, min(max(before + (place) / 16, (idx)0), (idx)IW - 1))
+    const real8 low = EACH_LANE(real8, TAP, places);
+    if (!IS_LINEAR) return low;
+    const real8 shares = convert_real8(places & 15) * REAL(0.0625);
+    const real8 blend = low * (1 - shares) + EACH_LANE(real8, TAP, places + 16) * shares;
+    return shares == (real8)0 ? low : blend;
+}
+
+#else
+INLINE real8 along_w8(PARAMS, Point at) {
+#define LANE(lane) along_w(ARGS, (Point){at.n, at.c, at.d, at.h, at.w + lane})
+    return EACH_LANE(real8, LANE, (int8)(0, 1, 2, 3, 4, 5, 6, 7));
+}
+#endif
+BLEND(along_h8, real8, along_w8, H, h)
+BLEND(chunk_at, real8, along_h8, D, d)
 #endif

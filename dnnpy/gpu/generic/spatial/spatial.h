@@ -32,16 +32,6 @@ INLINE void process_chunk(PARAMS, idx b, idx m, idx n) {
     for (; n < N; n++) process_element(ARGS, b, m, n);
 }
 
-INLINE real8 chunk_by_elements(PARAMS, Point out) {
-    real8 x = 0;
-#pragma unroll
-    for (int lane = 0; lane < 8; lane++, out.w++) {
-        x.s0 = element_at(ARGS, out);
-        x = x.s12345670;
-    }
-    return x;
-}
-
 #define COLUMNS N
 #include "gpu/generic/chunks.h"
 

@@ -77,7 +77,13 @@ class ResamplingProblem(SpatialProblem):
     def constants(self) -> dict[str, int | str]:
         pairs = [(self.extent("src", letter), self.extent("dst", letter)) for letter in "dhw"]
         is_short = all(RUNTIME not in pair and 2 * pair[0] * pair[1] < 2**32 for pair in pairs)
-        return {"IS_LINEAR": self.alg == "linear", "position": "uint" if is_short else "ulong"}
+        before, after = pairs[-1]
+        repeats = min(before, after) > 0 and 8 * before % after == 0 and before <= 8 * after
+        return {
+            "IS_LINEAR": self.alg == "linear",
+            "CHUNK_SOURCES": 8 * before // after if repeats else 0,
+            "position": "uint" if is_short else "ulong",
+        }
 
 
 def _source(problem: SpatialProblem, facts: DeviceFacts) -> Source[SpatialProblem]:

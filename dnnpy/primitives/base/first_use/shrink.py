@@ -227,7 +227,10 @@ def _spatial(problem: SpatialProblem) -> Extents:
             if src[letter] < 1:  # The windows that are left would see only padding.
                 src[letter], dst[letter] = before, after
         else:
-            src[letter] = _like(before, dst[letter] * 3 // 4, unit)
+            is_known = RUNTIME not in (before, after)  # Some ratios have a path of their own.
+            src[letter] = (
+                ceil_div(dst[letter] * before, after) if is_known else dst[letter] * 3 // 4 + 1
+            )
     return {name: tuple((src if name == "src" else dst).values()) for name in problem.views}
 
 
