@@ -72,8 +72,10 @@ def refuse_unread_codes(checkpoint: Checkpoint) -> None:
     """transformers would take them for weights, and drop their scales."""
     for name in checkpoint.names:
         stem = re.sub(r"_(scale|scale_inv|packed)$", "", name)
-        is_weight = stem != name and (stem in checkpoint.names or stem.endswith(FUSED))
-        if is_weight and stem.removesuffix(".weight") not in checkpoint.layers:
+        if stem == name or stem.removesuffix(".weight") in checkpoint.layers:
+            continue
+        is_stored = stem in checkpoint.names
+        if checkpoint.tensor(stem).itemsize == 1 if is_stored else stem.endswith(FUSED):
             raise Unimplemented(
                 f"{stem}: it is stored quantized, with {name}, but not as a layer that "
                 "dnnpy.checkpoints reads: load it without DnnpyConfig"

@@ -7,11 +7,12 @@ import pickle
 import ptxas
 import pytest
 import torch
+from checkpoint_harness import random_gguf
 from torch_harness import DEVICES, GROUP, INPUTS, on_each_device
 
 import dnnpy as dnn
 from dnnpy._runtime.engine import backend_of
-from dnnpy.checkpoints import quantize
+from dnnpy.checkpoints import from_gguf, quantize
 from dnnpy.post_ops import Glu
 from dnnpy.torch import Experts, _places, warm_up
 from dnnpy.torch._layout import parse, preferred
@@ -92,6 +93,24 @@ def test_float_weights_may_be_interleaved_and_follow_autocast(device):
     with torch.autocast(device, torch.bfloat16):
         assert_near(experts(x, *routes), expected(floats, x.bfloat16(), *routes))
     assert torch.equal(experts.state_dict()["gate_up_proj"], given[0].cpu())
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["Q4_K", "IQ4_XS", "per output", "partial groups"])
+def test_other_schemes_keep_their_values(rng, device, kind):
+    def layer(*shape):
+        if kind.isupper():
+            stored, floats = random_gguf(rng, kind, shape, 2e-5)
+            return from_gguf(*stored), floats
+        host = quantize(rng.normal(0, 0.1, shape), "s8", None if kind == "per output" else 96)
+        return host, host.dequantize()
+
+    pairs = [[layer(outputs, 256) for _ in range(COUNT)] for outputs in (512, 256)]
+    experts = Experts(*([host for host, _ in each] for each in pairs), glu=GLU).to(device)
+    floats = [torch.stack([torch.tensor(w) for _, w in each]) for each in pairs]
+    assert all(map(torch.equal, experts.state_dict().values(), floats))
+    exact = [*(w.double() for w in floats), *torch.zeros(2, COUNT)]
+    check(experts, exact, torch.randn(3, 256).to(device), *routed(device)[1:])
 
 
 @on_each_device
