@@ -87,6 +87,11 @@ class AttentionProblem(Problem):
     def mergeable_axes(self) -> Dims:
         return ()
 
+    def fixed_axes(self, name: str) -> Dims | None:
+        if "block_table" in self.views or self.is_ragged:
+            return None
+        return () if name in ("mask", "lse", "kv_lengths") else (-1, -3)
+
     def variants(self) -> tuple[Self, ...]:
         if self.queries != RUNTIME:
             return (self,)

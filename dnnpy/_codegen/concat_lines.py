@@ -129,7 +129,7 @@ def line_sources(
     for source in concat_programs(problem, facts, ranges):
         source.define(
             DST_BLOCK=lines.dst.block,
-            DST_BLOCK_STRIDE=lines.dst.block_stride,
+            DST_BLOCK_STRIDE=f"(offset_t){source.size('block_stride', lines.dst.block_stride)}",
             SRC_BLOCK=run[0].layout.block,
         )
         source.launch_value("PADDED_END", padded_end(source, lines))
@@ -149,6 +149,10 @@ def declare_items(
     With a `band`, the order moves along the line after that many rows, so that neighbouring items
     are close both in a blocked tensor and in a whole one. The last band may reach past the rows.
     """
+
+    def size(field: str, value: int) -> str:
+        return f"(offset_t){source.size(field, value)}"
+
     dst = lines.dst
     segments = 1
     if dst.block:
@@ -160,23 +164,24 @@ def declare_items(
 
     inner: list[tuple[str, int | str]] = [("column", "COLUMNS")]
     inner.insert(bool(dst.block), ("in_band", band))
-    outer: list[tuple[str, int | str]] = [("band", bands)]
-    outer += ((f"row{digit}", size) for digit, size in enumerate(lines.rows[1:], 1))
+    outer: list[tuple[str, int | str]] = [("band", size("bands", bands))]
+    outer += ((f"row{i}", size(f"rows{i}", count)) for i, count in enumerate(lines.rows[1:], 1))
     inside_blocks = sum(stride < dst.block_stride for stride in dst.row_strides)
     outer.insert(inside_blocks if band == 1 else 0, ("segment", "SEGMENTS"))
     source.code(
         f"#define DECLARE_INDICES(item) {unravel('item', dict(inner + outer))} "
-        f"const offset_t row0 = (band * {band} + in_band) * {tile_rows};"
+        f"const offset_t row0 = (band * {band} + in_band) * TILE_ROWS;"
     )
 
-    dst_row = (f"row{digit} * {stride}" for digit, stride in enumerate(dst.row_strides))
+    strides = [size(f"row_stride{digit}", stride) for digit, stride in enumerate(dst.row_strides)]
+    dst_row = (f"row{digit} * {stride}" for digit, stride in enumerate(strides))
     src_row = (f"row{digit} * source.stride{digit}" for digit in range(len(lines.rows)))
     source.define(
-        TILE_ROWS=tile_rows,
-        ROWS_LEFT=f"({lines.rows[0]} - row0)",
+        TILE_ROWS=size("tile_rows", tile_rows),
+        ROWS_LEFT=f"({size('rows0', lines.rows[0])} - row0)",
         DST_ROW=f"({' + '.join(dst_row)})",
         SRC_ROW=f"({' + '.join(src_row)})",
-        DST_ROW_STEP=f"((offset_t){dst.row_strides[0]})",
+        DST_ROW_STEP=f"({strides[0]})",
         SRC_ROW_STEP="source.stride0",
     )
     return items

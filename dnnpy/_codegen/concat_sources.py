@@ -18,6 +18,7 @@ from .._core.memory_desc import MemoryDesc, layout_of
 from .concat_problem import ConcatProblem
 from .kernel import Launch
 from .problem import MAX_INDEX
+from .sharing import generalized
 from .source import Source
 from .view import View
 
@@ -49,6 +50,8 @@ def concat_programs(
     """One program for each launch. The sources must follow each other and convert alike."""
     first = ranges[0]
     varying = [f for f, value in first.fields.items() if any(p.fields[f] != value for p in ranges)]
+    if is_general := generalized(problem) is not None:
+        varying = [*first.fields]
     buffers = 1 + (f"{first.name}_scales" in problem.views)
     slot_bytes = 8 * (2 * buffers + 1 + len(varying))
     budget = facts.max_parameter_bytes - _RESERVED_PARAMETER_BYTES
@@ -59,7 +62,8 @@ def concat_programs(
         end = batch[-1].end
         # Spare slots take sources that are done, with no positions, so the program stays the same.
         batch += (p._replace(start=end, end=end) for p in ranges[: slots - len(batch)])
-        yield ConcatProgram(problem, facts, batch, varying if launch_count > 1 else None)
+        is_shared = is_general or launch_count > 1
+        yield ConcatProgram(problem, facts, batch, varying if is_shared else None)
 
 
 class ConcatProgram(Source[ConcatProblem]):

@@ -9,7 +9,7 @@ import attrs
 from .._core.dtypes import DType
 from .._core.extents import RUNTIME, Dims, ceil_div, product
 from .._core.frozen_map import FrozenMap
-from .._core.memory_desc import MemoryDesc, with_dtype
+from .._core.memory_desc import MemoryDesc, layout_of, with_dtype
 from ..attrs.post_ops import PostOp, glu_of
 from .view import View
 
@@ -18,6 +18,9 @@ MAX_INDEX = 2**31 - 2**20
 
 ROW_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 4096)
 """A RUNTIME M is dispatched once for each of these; a call takes the first that covers it."""
+
+_SMALL_MATRIX = 2**18
+"""Plain weights up to this size, with an odd extent, are likely another layer's results."""
 
 SUPER_SCALES, MINS, CODEBOOK = "super-scales", "mins", "a codebook"
 BLOCK_FEATURES = frozenset((SUPER_SCALES, MINS, CODEBOOK))
@@ -98,6 +101,13 @@ class Problem:
         """Each axis that may merge with the next, if the views allow it."""
         return tuple(range(len(self.dst.extents) - 1))
 
+    def fixed_axes(self, name: str) -> Dims | None:
+        """The axes of a view, from the end, whose sizes are always compiled in; see sharing.py.
+
+        With None, problems of this kind share no programs.
+        """
+        return None
+
     def skips_axis(self, name: str, axis: int) -> bool:
         """Whether view `name` has an axis of its own where the problem has `axis`."""
         return False
@@ -150,6 +160,9 @@ class ReorderProblem(Problem):
     @property
     def copies_bits(self) -> bool:
         return len(self.views) == 2 and self.src.dtype == self.dst.dtype and not self.post_ops
+
+    def fixed_axes(self, name: str) -> Dims | None:
+        return () if self.dst_mode == "static" else None
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)
@@ -262,6 +275,19 @@ class GemmProblem(Problem):
         is_fixed = "offsets" in self.views or self.src.patches
         return () if is_fixed else tuple(range(len(self.dst.extents) - 2))
 
+    def fixed_axes(self, name: str) -> Dims | None:
+        """A layer's N and K are worth compiling in. In a product of activations, they change."""
+        if self.features or self.k_common_group:
+            return None
+        weights = self.weights
+        is_batched = any(map(weights.varies, range(len(weights.extents) - 2)))
+        is_odd = (self.k % 32 or self.n % 32) and self.k * self.n <= _SMALL_MATRIX
+        if (is_batched or is_odd) and not layout_of(weights.desc).is_blocked:
+            return ()
+        if not name.startswith("weights"):
+            return (-1,)
+        return tuple(range(-len(weights.extents), 0))
+
     def skips_axis(self, name: str, axis: int) -> bool:
         return name.startswith("weights") and axis == len(self.dst.extents) - 2
 
@@ -277,5 +303,8 @@ class GemmProblem(Problem):
         variant = super().variant_for(actual)
         if self.m != RUNTIME:
             return variant
-        rows = next((rows for rows in ROW_BUCKETS if actual.rows <= rows), ROW_BUCKETS[-1])
-        return attrs.evolve(variant, rows_hint=rows)
+        return attrs.evolve(variant, rows_hint=row_bucket(actual.rows))
+
+
+def row_bucket(rows: int) -> int:
+    return next((bucket for bucket in ROW_BUCKETS if rows <= bucket), ROW_BUCKETS[-1])

@@ -15,6 +15,7 @@ from .epilogue import epilogue_source
 from .kernel import SPLIT_K, Grid, Launch, P
 from .patches import Patches
 from .problem import GemmProblem
+from .sharing import generalized
 from .view import TEMPORARY_PREFIX, View
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
@@ -30,7 +31,8 @@ class Source(Generic[P]):
     """Collects what one launch needs. It defines BATCH, M and N, and K for a gemm.
 
     A getter is asked twice: about the problem at hand, and, if that answer is RUNTIME, about the
-    problem of each call. M always comes with the call, so that one program serves every M.
+    problem of each call. M always comes with the call, so that one program serves every M, and
+    so do the sizes that sharing.py leaves out.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Source(Generic[P]):
         epilogue: bool = True,
     ) -> None:
         self._problem, self._facts, self._has_epilogue = problem, facts, epilogue
+        self._general = generalized(problem)
         self._constants: dict[str, str] = {}
         self._options = ["-cl-std=CL1.2"]
         if facts.exact_division:
@@ -94,23 +97,31 @@ class Source(Generic[P]):
 
     def expression(self, field: str, getter: Callable[[P], int], *, per_call: bool = False) -> str:
         """C for a 64-bit value: a literal if it is known, else a field of the call's `rt`."""
-        if not per_call and (known := getter(self._problem)) != RUNTIME:
+        if not per_call and (known := getter(self._general or self._problem)) != RUNTIME:
             return str(known)
         self._values[field] = getter
         return f"rt.{field}"
 
-    def indices(self, flat: str, label: str, extents: Callable[[P], Dims]) -> list[str]:
-        """C for the index along each axis, given the row-major index `flat`."""
+    def size(self, field: str, value: int) -> str:
+        """C for a number that depends on the shape, in a kernel that takes no RUNTIME values."""
+        return self.expression(field, lambda _: value, per_call=self._general is not None)
+
+    def batch_indices(self, name: str) -> list[str]:
+        """C for the index along each batch axis of a view, given the flat index `b`."""
+        return self.indices("b", f"{name}_batch", lambda p: p.views[name].extents[:-2], "uidx")
+
+    def indices(self, flat: str, label: str, extents: Callable[[P], Dims], kind: str) -> list[str]:
+        """C for the index along each axis, given the row-major index `flat`, as that C type."""
 
         def index(axis: int) -> str:
             step = self.expression(
                 f"{label}_step{axis}", lambda p: product(extents(p)[axis + 1 :]) or 1
             )
-            text = f"({flat})" if step == "1" else f"({flat}) / {step}"
+            text = f"({kind})({flat})" + f" / ({kind}){step}" * (step != "1")
             if axis == 0:
                 return text
             size = self.expression(f"{label}_size{axis}", lambda p: extents(p)[axis] or 1)
-            return f"{text} % {size}"
+            return f"{text} % ({kind}){size}"
 
         return [index(axis) for axis in range(len(extents(self._problem)))]
 
@@ -184,7 +195,7 @@ class Source(Generic[P]):
             self._written.add(view.argument)
         if view.argument.startswith(TEMPORARY_PREFIX):
             self._scratch[view.argument] = lambda p: p.views[name].desc.nbytes
-        batch = self.indices("(uidx)(b)", f"{name}_batch", lambda p: p.views[name].extents[:-2])
+        batch = self.batch_indices(name)
         indices = [*batch, "i", "j"][len(batch) + 2 - len(view.extents) :]
         offset = _patch_offset(*view.patches) if view.patches else self.offset(name, indices)
         self._code += [

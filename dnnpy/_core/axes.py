@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .extents import RUNTIME, Dims, ceil_div, product
+from .extents import RUNTIME, Dims, ceil_div, known_count, product
 from .tags import AxisBlocks, Block, block_size
 
 
@@ -142,6 +142,36 @@ def reshape(axes: Sequence[Axis], dims: Dims) -> list[Axis]:
     if old:
         raise LayoutError("an axis that is padded, or beside an extent of 0, cannot be dropped")
     return _with_natural_unit_strides(new)
+
+
+def reshape_runtime(axes: Sequence[Axis], dims: Dims) -> list[Axis]:
+    """`reshape`, tried with two sets of numbers for the RUNTIME values. What differs is RUNTIME."""
+    try:
+        first, second = (_reshape_sample(axes, dims, factor) for factor in (5, 7))
+    except LayoutError:
+        raise LayoutError("its axes are not known to be consecutive in memory") from None
+    return [
+        Axis(*(a if a == b else RUNTIME for a, b in zip(one[:3], other[:3], strict=True)), one.blocks)
+        for one, other in zip(first, second, strict=True)
+    ]
+
+
+def _reshape_sample(axes: Sequence[Axis], dims: Dims, factor: int) -> list[Axis]:
+    """RUNTIME extents pair off in order if both sides have as many."""
+    extent = factor ** len(dims) * known_count(dims) * product(block_size(a.blocks) for a in axes)
+    sample = [a._replace(extent=extent, padded=extent) if a.extent == RUNTIME else a for a in axes]
+    # A RUNTIME stride that no RUNTIME extent accounts for may leave a gap.
+    gap = 1 if any(a.extent == RUNTIME and a.stride != RUNTIME for a in axes) else factor
+    for index in reversed(range(len(axes))):
+        if axes[index].stride == RUNTIME:
+            spans = (size * stride for axis in sample for size, stride in axis.digits)
+            sample[index], gap = sample[index]._replace(stride=gap * max([1, *spans])), 1
+    is_paired = dims.count(RUNTIME) == sum(axis.extent == RUNTIME for axis in axes)
+    new = [(extent if is_paired else factor) if dim == RUNTIME else dim for dim in dims]
+    if RUNTIME in dims and 0 not in new:
+        last = len(dims) - 1 - dims[::-1].index(RUNTIME)
+        new[last] = product(axis.extent for axis in sample) * new[last] // product(new)
+    return reshape(sample, tuple(new))
 
 
 def _with_natural_unit_strides(axes: list[Axis]) -> list[Axis]:

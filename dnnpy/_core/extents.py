@@ -25,6 +25,11 @@ def product(factors: Iterable[int]) -> int:
     return RUNTIME if result and RUNTIME in values else result
 
 
+def known_count(dims: Iterable[int]) -> int:
+    """The product of the extents that are not RUNTIME."""
+    return math.prod(extent for extent in dims if extent != RUNTIME)
+
+
 def ceil_div(extent: int, divisor: int) -> int:
     return RUNTIME if extent == RUNTIME else -(-extent // divisor)
 

@@ -94,6 +94,8 @@ def scatter(
         elements[start + element_offsets(desc)] = codes
     if desc.dtype.bits == 4:
         raw[:] = elements[0::2] | elements[1::2] << 4
+    if layout_of(desc).overlaps and (as_codes(gather(desc, raw, start, places), desc.dtype) != codes).any():
+        raise InvalidArguments(f"array has different values for elements that overlap in {desc}")
 
 
 def gather(desc: MemoryDesc, raw: Bytes, start: int, places: Places = None) -> NDArray[Any]:

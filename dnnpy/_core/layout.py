@@ -60,6 +60,14 @@ class Layout:
         return filled == math.prod(axis.padded for axis in self.axes) or 0 in self.dims
 
     @functools.cached_property
+    def overlaps(self) -> bool:
+        """Whether one axis reaches into the next one's step. A stride of 0 does not count."""
+        plain = (axis for axis in self.axes if not axis.blocks and 0 not in self.dims)
+        moving = sorted((a.stride, a.extent) for a in plain if a.stride > 0 and a.extent > 1)
+        pairs = itertools.pairwise(moving)
+        return any(outer < stride * extent for (stride, extent), (outer, _) in pairs)
+
+    @functools.cached_property
     def span(self) -> int:
         """Elements from the first one to the last, padding included."""
         return 0 if 0 in self.dims else 1 + sum(axis.reach for axis in self.axes)

@@ -1,17 +1,16 @@
 """The memory descriptor: a tensor's extents, type and layout."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
-from .axes import Axis, LayoutError, reshape
+from .axes import Axis, LayoutError, reshape, reshape_runtime
 from .dtypes import DType, as_dtype, byte_count
 from .errors import InvalidArguments, Unimplemented
-from .extents import RUNTIME, Dims, as_extents, as_integers, round_up
+from .extents import RUNTIME, Dims, as_extents, as_integers, known_count, round_up
 from .layout import Layout
 from .tags import AXIS_LETTERS, block_size, dense_layout, format_tag
 
@@ -26,7 +25,8 @@ class MemoryDesc:
     """A tensor's logical `dims`, its `dtype`, and where each element lies.
 
     The layout is a `tag` (row-major when absent; `"any"` leaves it to the primitive) or explicit
-    `strides`, in elements. Descriptors that address the same memory alike are equal.
+    `strides`, in elements. Descriptors that address the same memory alike are equal. An input's
+    strides may overlap, as a sliding window's do.
     """
 
     dims: Dims
@@ -83,17 +83,24 @@ class MemoryDesc:
         return byte_count(self.dtype, max(elements, self._layout.span))
 
     def reshape(self, dims: Sequence[int]) -> "MemoryDesc":
-        """The same memory under other dims. It is an error if data would have to move."""
+        """The same memory under other dims. It is an error if data would have to move.
+
+        RUNTIME extents may stay, merge or split; each call's memory must then fit the result.
+        """
         extents = as_extents("dims", dims)
-        if self._layout.is_runtime or RUNTIME in extents:
-            raise InvalidArguments(f"cannot reshape {self} to {extents}: an extent is RUNTIME")
-        if math.prod(extents) != math.prod(self.dims):
+        if (RUNTIME in extents) != (RUNTIME in self.dims):
+            raise InvalidArguments(
+                f"cannot reshape {self} to {extents}: only one of them has a RUNTIME extent"
+            )
+        few, many = sorted(known_count(each) for each in (extents, self.dims))
+        if few != many and not (RUNTIME in extents and few and many % few == 0):
             raise InvalidArguments(f"cannot reshape {self} to {extents}: the counts differ")
         plain = MemoryDesc(extents, self.dtype, "any")
         if self.is_any:
             return plain
         try:
-            return with_axes(self, reshape(self._axes, extents))
+            regroup = reshape_runtime if self._layout.is_runtime else reshape
+            return with_axes(self, regroup(self._axes, extents))
         except LayoutError as error:
             raise InvalidArguments(f"cannot reshape {self} to {extents}: {error}") from None
 
@@ -102,8 +109,6 @@ class MemoryDesc:
         order = as_integers("permutation", permutation)
         if sorted(order) != list(range(len(self.dims))):
             raise InvalidArguments(f"permutation={order} must hold each axis of {self} once")
-        if self._layout.is_runtime:
-            raise InvalidArguments(f"cannot permute {self}: an extent or stride is RUNTIME")
         return with_axes(self, [self._axes[order.index(axis)] for axis in range(len(order))])
 
     def submemory(self, dims: Sequence[int], offsets: Sequence[int]) -> "MemoryDesc":
@@ -200,7 +205,8 @@ def _fields(dims: Dims, dtype: DType, tag: str | None, strides: Dims | None) -> 
     if strides is None:
         outer, blocks = dense_layout(dims, None if tag == "any" else tag)
     else:
-        _check_strides(dims, strides)
+        if len(strides) != len(dims):
+            raise InvalidArguments(f"strides={strides} must have one entry for each of dims={dims}")
         outer, blocks = strides, ((),) * len(dims)
     axes = tuple(
         Axis(extent, round_up(extent, block_size(inner)) if inner else extent, stride, inner)
@@ -222,18 +228,6 @@ def _fields_of_part(dtype: DType, axes: tuple[tuple[Any, ...], ...]) -> dict[str
     dims = tuple(axis[0] for axis in axes)
     desc.__attrs_init__(dims, dtype, 0, False, tuple(map(Axis._make, axes)))
     return vars(desc) | {"_layout": desc._layout}
-
-
-def _check_strides(dims: Dims, steps: Dims) -> None:
-    if len(steps) != len(dims):
-        raise InvalidArguments(f"strides={steps} must have one entry for each of dims={dims}")
-    moving = sorted((s, d) for s, d in zip(steps, dims, strict=True) if s > 0 and d > 1)
-    for (stride, extent), (next_stride, _) in itertools.pairwise(moving):
-        if next_stride < stride * extent and 0 not in dims:
-            raise InvalidArguments(
-                f"strides={steps} overlap for dims={dims}: {next_stride} is below "
-                f"{stride} x {extent}"
-            )
 
 
 def require_desc(name: str, value: Any) -> MemoryDesc:

@@ -51,7 +51,7 @@ class Transfer:
         runs = _joined(sorted((d for d in digits if d.stride), key=lambda digit: digit.stride))
         run = runs.pop(0).size if runs and runs[0].stride == 1 else 1
         is_box = math.prod(digit.size for digit in digits) == math.prod(desc.padded_dims)
-        if is_box and not any(digit.stride * bits % 8 for digit in runs):
+        if is_box and not layout.overlaps and not any(digit.stride * bits % 8 for digit in runs):
             self._plan_box(base * bits // 8, run, runs)
         else:
             self._plan_elements(base)
@@ -104,7 +104,7 @@ class Transfer:
             self.parts.append(Rectangle(start + device, host, width, *rows))
 
     def _plan_elements(self, base: int) -> None:
-        """For a part that ends inside a block, and for 4-bit rows that start in either half."""
+        """For overlapping strides, a part that ends inside a block, and rows in half bytes."""
         offsets = base + host_layout.element_offsets(self._desc)
         per_cell, size = max(1, 8 // self._bits), max(1, self._bits // 8)
         cells = np.unique(offsets // per_cell)

@@ -15,6 +15,7 @@ from .._runtime.stream import Stream
 from ..attrs.attr import Attr
 from ..cpu.concat.runs import ConcatCpuFeatures
 from ..gpu.generic.concat.vectors import ConcatFeatures
+from ..gpu.generic.reorder.chunks import ReorderChunks
 from ..gpu.generic.reorder.elements import ReorderGather, ReorderRef
 from ..gpu.generic.reorder.lines import ReorderLines
 from ..gpu.generic.reorder.quantize import ReorderQuantize
@@ -26,6 +27,7 @@ REORDER: tuple[Kernel[ReorderProblem], ...] = (
     ReorderQuantize(),
     ReorderLines(ConcatCpuFeatures(), ConcatFeatures()),
     ReorderTranspose(),
+    ReorderChunks(),
     ReorderGather(),
     ReorderRef(),
 )

@@ -198,7 +198,6 @@ FAULTS = {
     r"tag='aB0b' is not a layout": lambda: Desc((2, 3), "f32", "aB0b"),
     r"tag=\(3, 1\).*strides=": lambda: Desc((2, 3), "f32", (3, 1)),
     r"tag='ab' and strides=\(3, 1\)": lambda: Desc((2, 3), "f32", "ab", strides=(3, 1)),
-    r"strides=\(2, 1\) overlap": lambda: Desc((2, 3), "f32", strides=(2, 1)),
     r"strides=\(1,\) must have one entry": lambda: Desc((2, 3), "f32", strides=(1,)),
     r"strides=\(-3, 1\).*at least 0": lambda: Desc((2, 3), "f32", strides=(-3, 1)),
     r"to \(5,\): the counts differ": lambda: PLAIN_2X3.reshape((5,)),
@@ -206,7 +205,8 @@ FAULTS = {
     r"offsets=\(0, 2\).*axis 1 is out of bounds": lambda: PLAIN_2X3.submemory((2, 2), (0, 2)),
     r"one extent and one offset per axis": lambda: PLAIN_2X3.submemory((2,), (0,)),
     r"reshape.*RUNTIME": lambda: Desc((RUNTIME, 3), "f32").reshape((3,)),
-    r"permute.*RUNTIME": lambda: Desc((RUNTIME, 3), "f32").permute((1, 0)),
+    "counts differ$": lambda: Desc((RUNTIME, 384), "f32").reshape((RUNTIME, 12, 31)),
+    "not known to be consecutive": lambda: Desc((RUNTIME, 4, 8), "f32", "acb").reshape((RUNTIME, 32)),
     r"submemory.*not any": lambda: Desc((2, 3), "f32", "any").submemory((1, 1), (0, 0)),
 }
 

@@ -37,11 +37,7 @@ def test_a_view_reads_and_writes_what_numpys_does(stream, part, blocking):
     whole = Memory.from_numpy(stream.engine, expected, desc)
     corner = whole.submemory([1] * len(slices), [each.start for each in slices])
     strides = [stride * each.step for stride, each in zip(desc.strides, slices, strict=True)]
-    try:
-        view = corner.view(MemoryDesc(expected[slices].shape, desc.dtype, strides=strides))
-    except dnn.InvalidArguments as error:  # A step can reach past the next axis's stride.
-        assert "overlap" in str(error)
-        return
+    view = corner.view(MemoryDesc(expected[slices].shape, desc.dtype, strides=strides))
     np.testing.assert_array_equal(view.numpy().astype(int), expected[slices])
     expected[slices] = rng.integers(0, 16, view.desc.dims)
     view.write(stream, expected[slices], blocking=blocking)

@@ -32,7 +32,7 @@ class ConcatCpuLines(Kernel[ConcatProblem]):
             columns = min(elements, lines.dst.block or lines.padded_length)
             rows = elements // columns
             for source in line_sources(problem, facts, lines, run):
-                source.define(TILE_COLUMNS=columns)
+                source.define(TILE_COLUMNS=f"(offset_t){source.size('tile_columns', columns)}")
                 length = lines.dst.block or padded_end(source, lines) - source.start
                 items = declare_items(source, lines, ceil_div(length, columns), tile_rows=rows)
                 launches.append(source.fixed_launch("cpu/concat/runs.cl", items, 1))

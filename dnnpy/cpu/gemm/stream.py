@@ -1,11 +1,10 @@
 """The CPU gemm for a few rows, where reading and decoding the weights is most of the work."""
 
 from ..._codegen.kernel import Launch, Refusal, require
-from ..._codegen.problem import GemmProblem
+from ..._codegen.problem import GemmProblem, row_bucket
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
-from ..._core.extents import ceil_div
 from .tiles import (
     WITHIN_BF16,
     Blocking,
@@ -71,7 +70,7 @@ class GemmStream(CpuGemm):
         )
         blocking = Blocking(
             height=1,
-            max_rows=min(problem.rows, _TILE_ROWS),
+            max_rows=_tile_rows(problem),
             max_columns=2048,
             depth=4096 if is_one_run else 16,
             facts=facts,
@@ -106,13 +105,14 @@ def _most_rows(problem: GemmProblem, facts: DeviceFacts) -> int:
     return 16 if problem.weights.axes[-1].blocks else 8
 
 
+def _tile_rows(problem: GemmProblem) -> int:
+    """One of three, so that problems of many heights share few programs."""
+    return row_bucket(problem.rows) if problem.rows <= 4 else _TILE_ROWS
+
+
 def _strip_heights(problem: GemmProblem, tallest: int) -> set[int]:
     """Each height is more code to compile, so a problem gets only those it is likely to use."""
-    rows = min(problem.rows, _TILE_ROWS)
-    if problem.m == rows and not problem.is_ragged:
-        strips = ceil_div(rows, tallest)
-        return {rows // strips, ceil_div(rows, strips)}
-    tallest = min(rows, tallest)
+    tallest = min(_tile_rows(problem), tallest)
     if problem.is_ragged:
         return {1, min(2, tallest), min(4, tallest), tallest}
     return set(range(max(tallest - 3, 1), tallest + 1))

@@ -8,7 +8,7 @@ from typing import ClassVar
 import attrs
 
 from ..._codegen.kernel import Launch, require
-from ..._codegen.problem import MINS, PATCHES, RAGGED, SUPER_SCALES, GemmProblem
+from ..._codegen.problem import MINS, PATCHES, RAGGED, SUPER_SCALES, GemmProblem, row_bucket
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
 from ..._core.dtypes import DType
@@ -106,7 +106,7 @@ class _VectorGemm(_DotProductGemm):
         rows, columns = 24 * self.lanes, 2048 if 0 <= problem.k <= depth else 512
         if is_in_place:  # Packing src is all that a tile repeats, so it is low and wide.
             height = min(height, self.lanes // 2)  # Decoding takes registers too.
-            rows, columns = min(problem.rows, 64), 2048
+            rows, columns = min(row_bucket(problem.rows), 64), 2048
         return Blocking(height=height, max_rows=rows, max_columns=columns, depth=depth, facts=facts)
 
     def _is_in_place(self, problem: GemmProblem, facts: DeviceFacts) -> bool:

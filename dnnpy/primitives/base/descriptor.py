@@ -291,3 +291,8 @@ def _check_view(view: View) -> None:
         raise InvalidArguments(
             f"{view.argument} has strides {desc.strides}: an output cannot have a stride of 0"
         )
+    if view.written and layout_of(desc).overlaps:
+        raise InvalidArguments(
+            f"{view.argument} has strides {desc.strides}, which overlap for dims {desc.dims}: "
+            "only an input's may"
+        )

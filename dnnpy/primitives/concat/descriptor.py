@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ..._codegen.concat_problem import ConcatProblem
 from ..._codegen.view import View
 from ..._core.errors import InvalidArguments, Unimplemented
-from ..._core.extents import Dims, as_integer, as_integers, format_dims
+from ..._core.extents import RUNTIME, Dims, as_integer, as_integers, format_dims
 from ..._core.frozen_map import FrozenMap
 from ..._core.memory_desc import MemoryDesc, layout_of
 from ..._runtime.engine import Engine
@@ -80,14 +80,19 @@ class ConcatDesc(Descriptor):
         return tuple(views)
 
     @functools.cached_property
-    def _starts(self) -> Dims:
+    def _given_starts(self) -> Dims:
+        return self._starts(self._srcs)
+
+    def _starts(self, srcs: Sequence[MemoryDesc]) -> Dims:
         """Where each source begins along the axis, and then dst's extent."""
-        return (0, *itertools.accumulate(src.dims[self.axis] for src in self._srcs))
+        extents = (src.dims[self.axis] for src in srcs)
+        return (0, *itertools.accumulate(extents, lambda *two: RUNTIME if RUNTIME in two else sum(two)))
 
     def _views(self, descs: Descs) -> dict[str, View]:
-        self._check_sources()
-        _check_attr(self.attr, len(self._srcs))
-        dst = self._resolved_dst(descs["dst"])
+        srcs = self._sources(descs)
+        self._check_sources(srcs)
+        _check_attr(self.attr, len(srcs))
+        dst = self._resolved_dst(descs["dst"], srcs)
         for index in self.in_place:
             if not 0 <= index < len(self._srcs):
                 raise InvalidArguments(
@@ -101,17 +106,18 @@ class ConcatDesc(Descriptor):
                 ) from None
         views = {
             f"src_{index}": View.of(f"src_{index}", src)
-            for index, src in enumerate(self._srcs)
+            for index, src in enumerate(srcs)
             if index not in self._skipped
         }
         views["dst"] = View.of("dst", dst, written=True)
         return views | side_views(self.attr, views, {}, self.attr.scales)
 
     def _work(self, views: Mapping[str, View]) -> Work:
+        srcs = self._sources({name: view.desc for name, view in views.items()})
         starts = {
             f"src_{index}": start
-            for index, (start, end) in enumerate(itertools.pairwise(self._starts))
-            if start < end and index not in self._skipped
+            for index, start in enumerate(self._starts(srcs)[:-1])
+            if self._srcs[index].dims[self.axis] and index not in self._skipped
         }
         used = {n: v for n, v in views.items() if n.removesuffix("_scales") in starts or n == "dst"}
         problem = ConcatProblem(
@@ -126,27 +132,28 @@ class ConcatDesc(Descriptor):
         return super()._info(impl, {**self._given, **(actual or self.args)})
 
     def _problem_text(self, descs: Descs) -> tuple[str, str]:
-        return f"axis:{self.axis}", ":".join(format_dims(src.dims) for src in self._srcs)
+        return f"axis:{self.axis}", ":".join(format_dims(s.dims) for s in self._sources(descs))
 
-    def _check_sources(self) -> None:
-        first = self._srcs[0].dims
+    def _sources(self, descs: Descs) -> list[MemoryDesc]:
+        return [descs.get(f"src_{index}", src) for index, src in enumerate(self._srcs)]
+
+    def _check_sources(self, srcs: Sequence[MemoryDesc]) -> None:
+        first = srcs[0].dims
         if not -len(first) <= self._axis < len(first):
             raise InvalidArguments(f"axis={self._axis} is not an axis of src_0, of dims {first}")
         shared = self._with_extent(first, 0)
-        for index, src in enumerate(self._srcs):
-            if src.is_any or layout_of(src).is_runtime:
-                raise InvalidArguments(
-                    f"src_{index} is {src}: a source needs a layout and no RUNTIME values"
-                )
+        for index, src in enumerate(srcs):
+            if src.is_any:
+                raise InvalidArguments(f"src_{index} is {src}: a source needs a layout")
             if len(src.dims) != len(first) or self._with_extent(src.dims, 0) != shared:
                 raise InvalidArguments(
                     f"src_{index} has dims {src.dims} and src_0 {first}: they may differ only "
                     f"along axis {self.axis}"
                 )
 
-    def _resolved_dst(self, dst: MemoryDesc) -> MemoryDesc:
-        dims = self._with_extent(self._srcs[0].dims, self._starts[-1])
-        if self._infers_dst:
+    def _resolved_dst(self, dst: MemoryDesc, srcs: Sequence[MemoryDesc]) -> MemoryDesc:
+        dims = self._with_extent(srcs[0].dims, self._starts(srcs)[-1])
+        if self._infers_dst and dst.is_any:
             filled = [src for src in self._srcs if src.dims[self.axis]] or self._srcs[:1]
             dtypes = sorted({src.dtype for src in filled})
             if len(dtypes) > 1:
@@ -154,10 +161,10 @@ class ConcatDesc(Descriptor):
                     f"dst=None takes the sources' type, but they are {', '.join(dtypes)}: give dst"
                 )
             dst = MemoryDesc(dims, dtypes[0], "any")
-        if dst.dims != dims or layout_of(dst).is_runtime:
+        if dst.dims != dims:
             raise InvalidArguments(
-                f"dst is {dst}, but needs no RUNTIME values and the dims {dims} that the sources "
-                f"make along axis {self.axis}"
+                f"dst is {dst}, but needs the dims {dims} that the sources make along axis "
+                f"{self.axis}"
             )
         return self._default_layout(dst) if dst.is_any else dst
 
@@ -188,7 +195,9 @@ class ConcatDesc(Descriptor):
         return self._slice(index, dst)
 
     def _slice(self, index: int, dst: MemoryDesc) -> MemoryDesc:
-        offsets = self._with_extent((0,) * len(dst.dims), self._starts[index])
+        if layout_of(dst).is_runtime:
+            raise Unimplemented("dst has RUNTIME values")
+        offsets = self._with_extent((0,) * len(dst.dims), self._given_starts[index])
         return dst.submemory(self._srcs[index].dims, offsets)
 
     def _with_extent(self, dims: Dims, extent: int) -> Dims:

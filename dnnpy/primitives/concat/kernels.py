@@ -3,6 +3,7 @@
 from ..._codegen.concat_problem import ConcatProblem
 from ..._codegen.kernel import Kernel
 from ...cpu.concat.runs import ConcatCpuFeatures, ConcatCpuLines
+from ...gpu.generic.concat.chunks import ConcatChunks
 from ...gpu.generic.concat.mixed import ConcatMixed
 from ...gpu.generic.concat.ref import ConcatRef
 from ...gpu.generic.concat.vectors import ConcatFeatures, ConcatLines
@@ -14,5 +15,6 @@ CONCAT: tuple[Kernel[ConcatProblem], ...] = (
     ConcatBlocked(),
     *_COPIES,
     ConcatMixed(_COPIES),
+    ConcatChunks(),
     ConcatRef(),
 )

@@ -79,9 +79,9 @@ def _patches(name: str, view: View, patches: Patches, groups: int) -> View:
     group = 1 if view.varies(1) or name == "src" else channels
     size, stride = view.axes[1].digits[-1] if view.varies(1) else (1, 1)
     run = math.gcd(size, channels) if stride == 1 else 1
-    others = [
-        d.stride for axis in view.axes if axis.extent != 1 for d in axis.digits if d.stride != 1
-    ]
+    others = [digit.stride for axis in view.axes if axis.extent != 1 for digit in axis.digits]
+    if view.varies(1):
+        others.remove(stride)
     step, depth = math.gcd(*others, run), extents[2] // group
     axes = (
         Axis(groups, groups, step),

@@ -55,10 +55,12 @@ def _launch(
     innermost_first = sorted(
         axes, key=lambda a: min((d.stride for d in dst.axes[a].digits), default=0)
     )
-    sizes: dict[str, int | str] = {
-        "position" if a == axis else f"i{a}": "END - START" if a == axis else dst.extents[a]
+    sizes = dict(
+        ("position", "END - START")
+        if a == axis
+        else (f"i{a}", source.size(f"extent{a}", dst.extents[a]))
         for a in innermost_first
-    }
+    )
     items = (source.end - source.start) * math.prod(dst.extents) // dst.extents[axis]
     source.launch_value("ITEMS", items)
     source.value("NIBBLE", lambda _: nibble, per_call=True)

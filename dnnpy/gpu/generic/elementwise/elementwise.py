@@ -9,7 +9,7 @@ from ...._codegen.kernel import Grid, Kernel, Launch, flat_grid
 from ...._codegen.problem import Problem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
-from ...._core.extents import ceil_div
+from ...._core.extents import Dims, ceil_div
 from ....attrs.post_ops import DST_TWIN, Eltwise
 
 _FILE = "gpu/generic/elementwise/elementwise.cl"
@@ -23,6 +23,9 @@ class ElementwiseProblem(Problem):
     @abc.abstractmethod
     def formula(self) -> str:
         """C statements that set `x`, of type T. `LOAD(view)` reads a view."""
+
+    def fixed_axes(self, name: str) -> Dims | None:
+        return ()
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)

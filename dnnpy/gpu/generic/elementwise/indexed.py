@@ -34,6 +34,9 @@ class IndexedProblem(Problem):
     def mergeable_axes(self) -> Dims:
         return ()
 
+    def fixed_axes(self, name: str) -> Dims | None:
+        return (-1,) if self.axis == -2 else ()
+
 
 @attrs.frozen(cache_hash=True, kw_only=True)
 class GatherProblem(IndexedProblem):

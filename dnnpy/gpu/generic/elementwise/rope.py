@@ -33,7 +33,7 @@ def _source(problem: RopeProblem, facts: DeviceFacts) -> Source[RopeProblem]:
     source.define(INTERLEAVED=problem.interleaved)
     source.value("PAIRS", lambda p: p.pairs)
     source.value("POSITIONS", lambda p: p.views["cos"].extents[0], per_call=True)
-    batch = source.indices("(uidx)(b)", "token", lambda p: p.dst.extents[:-2])
+    batch = source.batch_indices("dst")
     token = [*batch, "m"][problem.token_axis]
     position = f"(long)position_get(0) + {token}"
     if positions := problem.views.get("positions"):

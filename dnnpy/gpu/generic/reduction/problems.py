@@ -86,6 +86,9 @@ class ReductionProblem(ReducingProblem):
     p: float = 1.0
     epsilon: float = 0.0
 
+    def fixed_axes(self, name: str) -> Dims | None:
+        return () if self.along_rows else (-1,)
+
     def constants(self) -> dict[str, str]:
         term, finish = "x", "x /= (real)TERMS;" if self.alg == "mean" else ""
         if self.alg in NORMS:

@@ -41,7 +41,7 @@ def zero_padding(problem: Problem, axis: int, nibble: int, facts: DeviceFacts) -
         return tuple(dims)
 
     source = Source(problem, facts, epilogue=False)
-    indices = source.indices("item", "region", region)
+    indices = source.indices("item", "region", region, "long")
     indices[axis] += " + " + source.expression("start", lambda p: p.dst.extents[axis])
     source.define(
         PADDING_OFFSET=f"({source.offset('dst', indices)})",

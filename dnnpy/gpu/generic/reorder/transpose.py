@@ -76,33 +76,42 @@ def transpose_launch(
     lengths = ends[x] - starts[x], ends[y] - starts[y] // width_y * width_y
     along_x, along_y = _tile(problem, facts, (x, y), lengths, (width_x, width_y))
 
+    source = Source(problem, facts)
+
+    def size(field: str, value: int) -> str:
+        return f"((offset_t){source.size(field, value)})"
+
     sizes = {
         "tile_y": ceil_div(lengths[1], along_y.size),
         "tile_x": ceil_div(lengths[0], along_x.size),
     }
     sizes |= {f"i{a}": src.extents[a] for a in reversed(range(len(starts))) if a not in (x, y)}
     groups = math.prod(sizes.values())
+    firsts = [size(f"start{a}", start) if start else "0" for a, start in enumerate(starts)]
+    extents = [size(f"extent{a}", extent) for a, extent in enumerate(src.extents)]
     in_src = [f"i{a}" for a in range(len(starts))]
-    in_src[x], in_src[y] = "(x)", f"((y) - {starts[y]})"
-    in_dst = [f"({index} + {start})" for index, start in zip(in_src, starts, strict=True)]
+    in_src[x], in_src[y] = "(x)", f"((y) - {firsts[y]})"
+    in_dst = [f"({index} + {first})" for index, first in zip(in_src, firsts, strict=True)]
     in_dst[y] = "(y)"
-    batch = [f"{i} * {math.prod(src.extents[a + 1 : -2])}" for a, i in enumerate(in_src[:-2])]
+    batch = [" * ".join([i, *extents[a + 1 : -2]]) for a, i in enumerate(in_src[:-2])]
     padding = [
-        f"{in_src[a]} >= {src.extents[a]}" for a in (x, y) if ends[a] > starts[a] + src.extents[a]
+        f"{in_src[a]} >= {extents[a]}" for a in (x, y) if ends[a] > starts[a] + src.extents[a]
     ]
     if not problem.copies_bits and (starts[y] % width_y or ends[y] % width_y):
-        padding.append(f"(uidx){in_src[y]} >= {src.extents[y]}")
+        padding.append(f"(uidx){in_src[y]} >= {extents[y]}")
 
-    source = Source(problem, facts)
+    strides = [source.size(f"step{a}", s) if s > 1 else str(s) for a, s in enumerate(dst.desc.strides)]
+    stored_x = size("stored_x", src.axes[x].padded)
     for macro, text in (
         ("SRC_AT", f"({source.offset('src', in_src)})"),
-        ("DST_AT", f"({offset_expression(dst, in_dst, list(map(str, dst.desc.strides)))})"),
-        ("IN_SRC", f"((x) < {src.axes[x].padded} && (uidx){in_src[y]} < {src.extents[y]})"),
+        ("DST_AT", f"({offset_expression(dst, in_dst, strides)})"),
+        ("IN_SRC", f"((x) < {stored_x} && (uidx){in_src[y]} < {extents[y]})"),
         ("IS_PADDING", f"({' || '.join(padding) or 0})"),
         ("INDICES", ", ".join((" + ".join(batch) or "0", *in_src[-2:]))),
     ):
         source.code(f"#define {macro}(x, y) {text}")
-    source.code(f"#define DECLARE_INDICES(group) {unravel('group', sizes)}")
+    counts = {name: size(f"{name}_count", count) for name, count in sizes.items()}
+    source.code(f"#define DECLARE_INDICES(group) {unravel('group', counts)}")
 
     source.define(
         COPIES_BITS=problem.copies_bits,
@@ -112,9 +121,9 @@ def transpose_launch(
         TILE_Y=along_y.size,
         WIDTH_X=width_x,
         WIDTH_Y=width_y,
-        X_END=lengths[0],
-        Y_START=starts[y],
-        Y_END=ends[y],
+        X_END=size("x_end", lengths[0]),
+        Y_START=firsts[y],
+        Y_END=size("y_end", ends[y]),
     )
     if side:
         source.define(src_row=f"{storage_type(src.dtype)}{side}", LOG2_SIDE=side.bit_length() - 1)

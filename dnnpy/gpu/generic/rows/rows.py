@@ -10,10 +10,11 @@ from ...._codegen.kernel import Grid, Launch, flat_grid
 from ...._codegen.problem import Problem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
-from ...._core.extents import RUNTIME, Dims, ceil_div
+from ...._core.extents import RUNTIME, Dims, ceil_div, round_up
 from ..roles import GROUP, ByGroup, OfKind, Serial, lanes_for
 
 _LANES_FOR_RUNTIME_ROWS = 128
+_FEWEST_LANES = 4
 _MOST_KEPT_IN_REGISTERS = 4
 _MOST_KEPT_ON_STACK = 1024
 _COLUMNS_PER_CPU_ITEM = 8192
@@ -28,6 +29,9 @@ class RowProblem(Problem):
 
     def mergeable_axes(self) -> Dims:
         return tuple(range(len(self.dst.extents) - 2))
+
+    def fixed_axes(self, name: str) -> Dims | None:
+        return (-1,)
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)
@@ -47,6 +51,9 @@ class SoftmaxProblem(RowProblem):
     def mergeable_axes(self) -> Dims:
         axes = super().mergeable_axes()
         return axes[:-1] if "causal_offset" in self.views else axes
+
+    def fixed_axes(self, name: str) -> Dims | None:
+        return ()
 
 
 @attrs.frozen(cache_hash=True, kw_only=True)
@@ -82,14 +89,14 @@ class RowsByGroup(ByGroup[RowProblem]):
     def launches(self, problem: RowProblem, facts: DeviceFacts) -> list[Launch]:
         lanes = _LANES_FOR_RUNTIME_ROWS
         if problem.n != RUNTIME:
-            lanes = lanes_for(ceil_div(problem.n, 16))  # Two chunks each.
+            lanes = max(_FEWEST_LANES, lanes_for(ceil_div(problem.n, 16)))  # Two chunks each.
         rows = GROUP // lanes
 
         def grid(p: Problem) -> Grid:
             return (ceil_div(p.batch * p.m, rows) * GROUP,), (GROUP,)
 
         source = _source(problem, facts)
-        kept = _kept_chunks(problem.n, lanes, _MOST_KEPT_IN_REGISTERS)
+        kept = round_up(_kept_chunks(problem.n, lanes, _MOST_KEPT_IN_REGISTERS), 2)
         source.define(LANES=lanes, ROWS=rows, KEPT=kept, BY_GROUP=True)
         return [source.launch(problem.file, "rows_vector", grid)]
 
@@ -104,7 +111,8 @@ class RowsSerial(Serial[RowProblem]):
 
         source = _source(problem, facts)
         source.value("ROWS", rows)
-        source.define(LANES=1, KEPT=_kept_chunks(problem.n, 1, _MOST_KEPT_ON_STACK), BY_GROUP=False)
+        fits = _kept_chunks(problem.n, 1, _MOST_KEPT_ON_STACK) > 0
+        source.define(LANES=1, KEPT=fits * _MOST_KEPT_ON_STACK, BY_GROUP=False)
         return [source.launch(problem.file, "rows_vector", grid)]
 
 

@@ -95,7 +95,7 @@ def _source(problem: SpatialProblem, facts: DeviceFacts) -> Source[SpatialProble
     for letter in "dhw":
         define_extent(f"I{letter.upper()}", "src", letter)
         define_extent(f"O{letter.upper()}", "dst", letter)
-    batch = source.indices("(uidx)(b)", "dst_batch", lambda p: p.dst.extents[:-2])
+    batch = source.batch_indices("dst")
     indices = dict(zip(problem.letters, (*batch, "m", "n"), strict=True))
     offset = source.offset("src", [*(f"(point).{a}" for a in problem.letters[:-1]), "j"])
     source.define(
