@@ -113,17 +113,22 @@ def fit_decode():
 def fit_tiled(table):
     """The operands stay in L2, so that the time is a sum of the table's entries."""
     units = backend_of(stream().engine).facts.compute_units
-    resident = units * (1 if table.startswith("wgmma") else 2)
     across = next(count for count in range(12, 0, -1) if units % count == 0)
     shapes, cases = getattr(tiles, table.upper()), []
     for shape, k, waves in itertools.product(shapes, DEPTHS, (0.25, 1, 2)):
-        problem = table, shape.m * max(1, int(waves * resident / across)), k, shape.n * across
+        problem = (
+            table,
+            shape.m * max(1, int(waves * shape.resident * units / across)),
+            k,
+            shape.n * across,
+        )
         own = [tile for tile in candidates(describe(*problem)) if tile[:3] == shape[:3]]
         cases.append((*problem, max(own, key=lambda tile: tile.max_splits)))
     times = measure(cases, is_cold=False).reshape(len(shapes), -1)
 
     def counts(case):
         _, m, k, n, tile = case
+        resident = units * next(shape.resident for shape in shapes if shape[:3] == tile[:3])
         schedule = tile.schedule(1, m, n, 2 * k, resident)
         waves, is_split = -(-schedule.whole_tiles // resident), schedule.split_tiles > 0
         return (waves + is_split / schedule.splits) * 2 * k / 1024, waves + is_split, is_split, 1
@@ -132,7 +137,7 @@ def fit_tiled(table):
     rows = np.array([*map(counts, cases)], float).reshape(*times.shape, -1)
     for shape, matrix, measured in zip(shapes, rows, times, strict=True):
         fitted = nnls(matrix / measured[:, None], np.ones(len(measured)))[0][:3]
-        cells = (", ".join(f"{cost:.2f}" for cost in costs) for costs in (shape[3:], fitted))
+        cells = (", ".join(f"{cost:.2f}" for cost in costs) for costs in (shape[3:6], fitted))
         print(f"| {shape[:3]} | {' | '.join(cells)} |")
 
 

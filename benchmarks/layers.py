@@ -45,7 +45,10 @@ def image_cases(engine, dtype, tokens):
             f"bilinear {tag}": (dnn.ResamplingDesc(engine, "linear", half, x), 1.25),
             f"group norm {tag}": (dnn.GroupNormDesc(engine, x, channels, channels, groups=32), 2),
         }
-    return found
+    x, filters = (
+        MemoryDesc(dims, dtype, "any") for dims in ((tokens // 256, 256, 64, 64), (256, 1, 1, 3, 3))
+    )
+    return found | {"depthwise 3x3": (dnn.ConvolutionDesc(engine, x, filters, x, padding=1), 2)}
 
 
 def random_memory(stream, desc):

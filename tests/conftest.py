@@ -1,5 +1,8 @@
+import collections
 import functools
+import math
 import os
+import zlib
 
 import numpy as np
 import pytest
@@ -19,6 +22,7 @@ os.environ.setdefault("DNNPY_CHECK_KERNELS", "0")
 
 def pytest_addoption(parser):
     parser.addoption("--simulated-cuda", action="store_true", help="see support/simulated_cuda.py")
+    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
 
 
 def pytest_configure(config):
@@ -27,6 +31,24 @@ def pytest_configure(config):
 
         SimulatedDriver().install(pytest.MonkeyPatch())
         os.environ.update(DNNPY_RUNTIME="cuda", DNNPY_DEVICE="gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked `sampled(n)` it keeps one case in n, and always the same ones."""
+    if config.getoption("--all"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and "[" not in " ".join(config.args):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    dropped = set()
+    for own in cases.values():
+        (step,) = own[0].get_closest_marker("sampled").args
+        # Not every n-th: that would keep one value of a parameter that has n.
+        own.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        dropped.update(own[math.ceil(len(own) / step) :])
+    config.hook.pytest_deselected(items=[*dropped])
+    items[:] = [item for item in items if item not in dropped]
 
 
 @functools.cache

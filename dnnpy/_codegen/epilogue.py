@@ -67,10 +67,13 @@ def fetching_epilogue_source(problem: Problem) -> str:
     types = {name: f"uint{max(8, problem.views[name].dtype.bits) // 4}" for name in fetched}
     fields = "".join(f"{types[name]} {name}; " for name in fetched) or "char none; "
     values = ", ".join(f"as_{types[name]}({name}_get8(b, m, n))" for name in fetched)
+    steps = _vector_steps(problem, fetched)
+    if problem.dst.dtype.bits == 8:  # As in oneDNN. Dividing would take longer than all the rest.
+        steps = [step.replace("x /= ", "x *= (T)1 / ") for step in steps]
     return (
         f"typedef struct {{ {fields}}} Sides;\n"
         f"INLINE Sides fetch_sides(PARAMS, idx b, idx m, idx n) {{ return (Sides){{{values}}}; }}\n"
-    ) + _function("epilogue8_with", "real8", _vector_steps(problem, fetched), "Sides sides, ")
+    ) + _function("epilogue8_with", "real8", steps, "Sides sides, ")
 
 
 def _function(name: str, real: str, steps: list[str], parameters: str = "") -> str:

@@ -31,7 +31,7 @@ def _is_x86(facts: DeviceFacts) -> bool:
 RUN_ON: dict[str, Callable[[DeviceFacts], bool]] = {
     "nvidia": lambda facts: facts.nvidia_sm == 90,
     "intel": lambda facts: _is_x86(facts) and "Intel" in facts.platform,
-    "cpu": lambda facts: _is_x86(facts) and not facts.cpu_features & {"amx_bf16", "amx_int8"},
+    "cpu": _is_x86,
     "generic": lambda facts: _is_x86(facts) or facts.nvidia_sm == 90,
 }
 """By family, the kinds of device on which the tests have passed; see docs/guides/devices.md."""
@@ -70,6 +70,8 @@ class Kernel(abc.ABC, Generic[P]):
     """Whether it finishes a Glu through include/glu.h. Otherwise another launch does."""
     finds_scales: ClassVar[bool] = False
     """Whether it computes dynamic dst scales and zero points. Otherwise other launches do."""
+    is_tuner_rival: ClassVar[bool] = True
+    """False if, where dispatch passes it over, even one call may take minutes."""
 
     features: ClassVar[frozenset[str]] = frozenset()
     """Which of `Problem.features` it computes. It is not offered a problem with others."""

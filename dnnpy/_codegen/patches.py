@@ -36,26 +36,58 @@ class Patches:
     def indices(self) -> tuple[list[str], str]:
         """C for the image, the channel and each spatial index, and for whether they exist."""
         image, *outputs = _digits("i", self.outputs)
-        *taps, channel = _digits("j", (*self.window.kernel[1:], self.channels))
-        places, conditions = [], []
-        for size, output, tap, stride, before, dilation in zip(
-            self.inputs,
-            outputs,
-            taps,
-            self.window.strides,
-            self.window.before,
-            self.window.dilation,
-            strict=True,
-        ):
+        *taps, channel = self._taps()
+        places, conditions = zip(*map(self._place, range(len(taps)), outputs, taps), strict=True)
+        return [image, channel, *places], " & ".join(conditions) if self.has_gaps else "1"
+
+    @property
+    def has_few_positions(self) -> bool:
+        """Whether patches.h has a bit for each position of the kernel along each axis."""
+        return sum(self.window.kernel) < 32 or not self.has_gaps
+
+    def row_part(self) -> tuple[str, list[str], str]:
+        """C for the image, the signed spatial indices of the first tap, and the gaps' bits."""
+        image, *outputs = _digits("i", self.outputs)
+        window, origins, gaps = self.window, [], []
+        for axis, (output, stride) in enumerate(zip(outputs, window.strides, strict=True)):
+            before, first = window.before[axis], sum(window.kernel[:axis])
             if self.is_transposed:
-                spread = f"({output} + {before} - {tap} * {dilation})"
-                places.append(f"({spread} / {stride})")
-                conditions.append(f"{spread} < {size * stride} & {spread} % {stride} == 0")
+                lift = max(0, -before)  # So that the division rounds down.
+                origins.append(f"(idx)(({output} + {before + lift * stride}) / {stride}) - {lift}")
             else:
-                places.append(f"({output} * {stride} - {before} + {tap} * {dilation})")
-                conditions.append(f"{places[-1]} < {size}")
-        exists = " & ".join(conditions) if self.has_gaps else "1"
-        return [image, f"((b) * {self.channels} + {channel})", *places], exists
+                origins.append(f"(idx)({output}) * {stride} - {before}")
+            for tap in range(window.kernel[axis] * self.has_gaps):
+                gaps.append(f"(uint)!({self._place(axis, output, str(tap))[1]}) << {first + tap}")
+        return image, origins, " | ".join(gaps) or "0"
+
+    def column_part(self) -> tuple[str, list[str], str]:
+        """C for the channel, the distances from the first tap, and the tap's bits."""
+        *taps, channel = self._taps()
+        window, distances, bits = self.window, [], []
+        for axis, tap in enumerate(taps):
+            distance = f"{tap} * {window.dilation[axis]}"
+            back = f"-(idx)({distance} / {window.strides[axis]})"
+            distances.append(back if self.is_transposed else f"(idx)({distance})")
+            bits.append(f"1u << ({tap} + {sum(window.kernel[:axis])})")
+        return channel, distances, " | ".join(bits) if self.has_gaps else "1"
+
+    def _taps(self) -> list[str]:
+        """C for the kernel's position along each axis, and then for src's channel."""
+        *taps, channel = _digits("j", (*self.window.kernel[1:], self.channels))
+        return [*taps, f"((b) * {self.channels} + {channel})"]
+
+    def _place(self, axis: int, output: str, tap: str) -> tuple[str, str]:
+        """C for an index of src, and for whether it exists."""
+        window, size = self.window, self.inputs[axis]
+        stride, before, dilation = window.strides[axis], window.before[axis], window.dilation[axis]
+        if self.is_transposed:
+            spread = f"({output} + {before} - {tap} * {dilation})"
+            return (
+                f"({spread} / {stride})",
+                f"{spread} < {size * stride} & {spread} % {stride} == 0",
+            )
+        place = f"({output} * {stride} - {before} + {tap} * {dilation})"
+        return place, f"{place} < {size}"
 
 
 def _digits(flat: str, inner: Dims) -> list[str]:

@@ -60,6 +60,7 @@ class Source(Generic[P]):
             USES_F64=problem.uses_f64,
             HUGE_INDICES=problem.is_huge,
             NVIDIA_SM=facts.nvidia_sm,
+            CONVERTS_FP8=facts.converts_fp8,
             **{f"TYPE_{dtype}": code for code, dtype in enumerate(DType, 1)},
         )
         self.value("BATCH", lambda p: p.batch)
@@ -198,6 +199,8 @@ class Source(Generic[P]):
         batch = self.batch_indices(name)
         indices = [*batch, "i", "j"][len(batch) + 2 - len(view.extents) :]
         offset = _patch_offset(*view.patches) if view.patches else self.offset(name, indices)
+        if view.patches and name == "src":
+            self._code.append(_patch_parts(*view.patches))
         self._code += [
             f"#define {name}_offset(b, i, j) ({offset})\n",
             accessors.element_macros(name, view),
@@ -209,6 +212,25 @@ def _patch_offset(patches: Patches, images: View) -> str:
     indices, exists = patches.indices()
     strides = [str(axis.stride) for axis in images.axes]
     return f"{exists} ? {accessors.offset_expression(images, indices, strides)} : -1L"
+
+
+def _patch_parts(patches: Patches, images: View) -> str:
+    """The macros of include/patches.h."""
+    if not patches.has_few_positions or any(axis.blocks for axis in images.axes[2:]):
+        return "#define SEPARABLE_PATCHES 0\n"
+    strides = [str(axis.stride) for axis in images.axes]
+
+    def offset(image: str, channel: str, spatial: Sequence[str]) -> str:
+        return accessors.offset_expression(images, [image, channel, *spatial], strides)
+
+    (image, origins, gaps), (channel, distances, bits) = patches.row_part(), patches.column_part()
+    return (
+        "#define SEPARABLE_PATCHES 1\n"
+        f"#define src_patch_start(i) ({offset(image, '0', origins)})\n"
+        f"#define src_patch_gaps(i) ({gaps})\n"
+        f"#define src_tap_offset(b, j) ({offset('0', channel, distances)})\n"
+        f"#define src_tap_bits(j) ({bits})\n"
+    )
 
 
 def _expand_includes(text: str, seen: set[str]) -> str:

@@ -1,4 +1,4 @@
-"""Gemm kernels whose tile the tuner may choose."""
+"""Gemm kernels whose tile the tuner may choose, and the keys of what it finds."""
 
 import abc
 from collections.abc import Sequence
@@ -26,7 +26,17 @@ class TunableGemm(Kernel[GemmProblem], Generic[T]):
         return next((tile for tile in self.candidates(problem, facts) if tile == tuned), None)
 
     def tuning_key(self, problem: GemmProblem) -> str:
-        """Stored in tuning files, so its form must not change. Post-ops do not count."""
-        types = ":".join(problem.views[name].dtype for name in ("src", "weights", "dst"))
-        shape = format_dims((problem.batch, problem.rows, problem.k, problem.n))
-        return f"{self.name} {types} {shape} group={problem.k_common_group}"
+        return tile_key(self, problem)
+
+
+def tile_key(kernel: Kernel[GemmProblem], problem: GemmProblem) -> str:
+    """Stored in tuning files, so its form must not change. Post-ops do not count."""
+    types = ":".join(problem.views[name].dtype for name in ("src", "weights", "dst"))
+    shape = format_dims((problem.batch, problem.rows, problem.k, problem.n))
+    return f"{kernel.name} {types} {shape} group={problem.k_common_group}"
+
+
+def winner_key(kernel: Kernel[GemmProblem], problem: GemmProblem) -> str:
+    """Its entry is [1] if the kernel beat the others, and else [0]."""
+    tags = ":".join(problem.views[name].desc.tag or "strided" for name in ("src", "weights"))
+    return f"{tile_key(kernel, problem)} {tags} wins"

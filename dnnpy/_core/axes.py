@@ -150,10 +150,14 @@ def reshape_runtime(axes: Sequence[Axis], dims: Dims) -> list[Axis]:
         first, second = (_reshape_sample(axes, dims, factor) for factor in (5, 7))
     except LayoutError:
         raise LayoutError("its axes are not known to be consecutive in memory") from None
-    return [
-        Axis(*(a if a == b else RUNTIME for a, b in zip(one[:3], other[:3], strict=True)), one.blocks)
-        for one, other in zip(first, second, strict=True)
-    ]
+
+    def merged(one: Axis, other: Axis) -> Axis:
+        extent, padded, stride = (
+            a if a == b else RUNTIME for a, b in zip(one[:3], other[:3], strict=True)
+        )
+        return Axis(extent, padded, stride, one.blocks)
+
+    return list(map(merged, first, second))
 
 
 def _reshape_sample(axes: Sequence[Axis], dims: Dims, factor: int) -> list[Axis]:

@@ -26,10 +26,19 @@ class DeviceFacts:
     """Whether a build may ask for correctly rounded f32 division and square root."""
     nvidia_sm: int = 0
     """NVIDIA's compute capability, 90 for Hopper; 0 on every other device."""
+    cuda_version: tuple[int, int] = (0, 0)
+    """That of NVIDIA's driver, whose assembler makes the machine code."""
+    dynamic_shared: int = 0
+    """The shared memory that a launch may ask for. Only the CUDA runtime can."""
     least_subgroup: int = 0
     """The smallest sub-group that an Intel device offers, which is XMX's width; 0 on others."""
     tuning: FrozenMap[tuple[int, ...]] = attrs.field(factory=FrozenMap)
     """The tiles that the tuner found best on this device, by problem key."""
+
+    @property
+    def converts_fp8(self) -> bool:
+        """Whether an NVIDIA instruction does. Ada's came with CUDA 12.1."""
+        return self.nvidia_sm >= 90 or (self.nvidia_sm == 89 and self.cuda_version >= (12, 1))
 
     @property
     def has_f64(self) -> bool:

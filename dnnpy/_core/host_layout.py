@@ -94,7 +94,10 @@ def scatter(
         elements[start + element_offsets(desc)] = codes
     if desc.dtype.bits == 4:
         raw[:] = elements[0::2] | elements[1::2] << 4
-    if layout_of(desc).overlaps and (as_codes(gather(desc, raw, start, places), desc.dtype) != codes).any():
+    if (
+        layout_of(desc).overlaps
+        and (as_codes(gather(desc, raw, start, places), desc.dtype) != codes).any()
+    ):
         raise InvalidArguments(f"array has different values for elements that overlap in {desc}")
 
 

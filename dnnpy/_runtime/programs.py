@@ -3,7 +3,11 @@
 import abc
 import contextlib
 import hashlib
+import os
 import threading
+import weakref
+from collections.abc import Iterable, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import attrs
@@ -16,6 +20,7 @@ from .failures import BuildError
 
 _DISK_FORMAT = "programs-v1"
 _PROGRAMS_IN_MEMORY = 2048
+_BUILD_THREADS = 8
 
 
 @attrs.frozen(cache_hash=True)
@@ -65,6 +70,7 @@ class ProgramCache:
         self._builder = builder
         self._programs: LruCache[Program] = LruCache(_PROGRAMS_IN_MEMORY)
         self._lock = threading.Lock()
+        self._building: MutableMapping[ProgramText, threading.Lock] = weakref.WeakValueDictionary()
         self.compiled = 0
         """How many programs were built from source."""
         self.restored = 0
@@ -73,10 +79,19 @@ class ProgramCache:
     def get(self, text: ProgramText, binary: bytes | None = None) -> Program:
         """The program for `text`. `binary` is one that was stored under the same digest."""
         with self._lock:
-            program = self._programs.get(text)
-            if program is None:
-                program = self._programs.put(text, self._load_or_compile(text, binary))
-            return program
+            building = self._building.setdefault(text, threading.Lock())
+        with building:
+            return self._programs.get(text) or self._programs.put(
+                text, self._load_or_compile(text, binary)
+            )
+
+    def build_ahead(self, texts: Iterable[ProgramText]) -> None:
+        """Several at once. A failure is left for `get` to meet."""
+        missing = {text for text in texts if self._programs.get(text) is None}
+        if len(missing) > 1:
+            with ThreadPoolExecutor(min(_BUILD_THREADS, os.cpu_count() or 1)) as pool:
+                for text in missing:
+                    pool.submit(self.get, text)
 
     def digest(self, text: ProgramText) -> str:
         """Names the binary that this device and driver make of `text`."""
@@ -92,10 +107,12 @@ class ProgramCache:
         if binary := binary or disk_cache.read(_DISK_FORMAT, name):
             with contextlib.suppress(BuildError):
                 program = self._builder.load(text, binary)
-                self.restored += 1
+                with self._lock:
+                    self.restored += 1
                 return program
         program = self._builder.compile(text)
-        self.compiled += 1
+        with self._lock:
+            self.compiled += 1
         if disk_cache.is_on():
             disk_cache.write(_DISK_FORMAT, name, program.binary())
         return program

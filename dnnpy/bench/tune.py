@@ -12,7 +12,7 @@ from .script import parse
 _HELP = """\
 usage: dnnpy tune [--matmul | --ip] [OPTION | PROBLEM | --batch=FILE]...
 
-Times every tile of each problem's kernel, and keeps the fastest in this device's tuning file, which
+Times each problem's kernels and tiles, and keeps the fastest in this device's tuning file, which
 later descriptors use. Problems are written as for `dnnpy bench`, and FILE may be a verbose log of
 your program. A problem with a runtime M is tuned for every range of M.
 
@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
         tuned += len(results)
         for result in results:
             print(
-                f"{result.problem}: {result.tile}, {result.time * 1e6:.1f} us "
+                f"{result.problem}: {result.tile or 'no tiles'}, {result.time * 1e6:.1f} us "
                 f"(built in: {result.built_in_time * 1e6:.1f} us)",
                 flush=True,
             )

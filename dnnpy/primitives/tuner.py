@@ -1,4 +1,4 @@
-"""Times every tile of a descriptor's gemm kernel, and keeps the fastest for this kind of device."""
+"""Times a descriptor's gemm kernels and their tiles, and keeps the fastest for this device."""
 
 import functools
 import itertools
@@ -6,13 +6,15 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
+from .._codegen.kernel import Kernel
 from .._codegen.problem import GemmProblem
-from .._codegen.tunable import TunableGemm
+from .._codegen.tunable import TunableGemm, tile_key, winner_key
+from .._core.device_facts import DeviceFacts
 from .._core.errors import InvalidArguments, require_instance
 from .._core.extents import RUNTIME
 from .._core.frozen_map import FrozenMap
@@ -27,6 +29,8 @@ from .base.primitive import Primitive
 
 _LEAST_GAIN = 0.02
 """A smaller gain over the built-in tile may be noise."""
+_WORTH_TUNING = 1.5
+"""Another tile will not save a kernel that takes this many times as long as the best."""
 _ROUNDS = 5
 _ROUND_SECONDS = 0.002
 _COLD_BYTES = 128 * 2**20
@@ -45,10 +49,10 @@ class Tuned:
 
 
 def tune(descriptor: Descriptor) -> list[Tuned]:
-    """Finds the fastest tile for a matmul or fully connected layer, for each range of a RUNTIME M.
+    """Finds the fastest kernel and tile for a gemm, for each range of a RUNTIME M.
 
     The results go into this device's tuning file, and descriptors made afterwards use them.
-    The list is empty if the kernel has no tiles to choose from.
+    The list is empty if there is nothing to choose from.
     """
     require_instance("descriptor", descriptor, Descriptor)
     engine, lowering = descriptor.engine, lowerings_of(descriptor)[0]
@@ -60,38 +64,78 @@ def tune(descriptor: Descriptor) -> list[Tuned]:
         raise InvalidArguments(f"{descriptor!r} can be tuned only if no extent but M is RUNTIME")
     tuning.read(engine.tuning_file)  # Fails now, rather than after the work.
     backend, stream, results = backend_of(engine), Stream(engine), []
+    built_in = lowerings_of(_with_entries(descriptor, {}))[0]
     most = min(map(_largest_extent, descriptor.args.values()))
     extent = 0
     for variant in gemm.variants():
         if extent == most:  # The strides leave no room for the later ranges of M.
             break
-        kernel = lowering.select(variant).ranked[0]
-        problem = main_part(kernel, variant)
-        extent = min(most, _extent_for(descriptor, problem.batch * problem.rows))
-        if not isinstance(kernel, TunableGemm):
+        extent = min(most, _extent_for(descriptor, variant.batch * variant.rows))
+        first, *others = built_in.select(variant).runnable
+        rivals = [
+            kernel
+            for kernel in others
+            if kernel.family == first.family
+            and kernel.is_tuner_rival
+            and kernel is not lowering.kernels[-1]
+        ]
+        trials = list(_trials([first, *rivals], variant, backend.facts))
+        if not (rivals or isinstance(first, TunableGemm)):
             continue
-        key = kernel.tuning_key(problem)
-        tiles = kernel.candidates(problem, backend.facts)
-        times = _time_tiles(descriptor, stream, extent, key, tiles)
+        clock = functools.partial(_time_trials, descriptor, stream, extent)
+        if rivals:
+            leads = [trial for trial in trials if trial.is_built_in]
+            times = clock(leads)
+            bound = min(times) * _WORTH_TUNING
+            kept = [lead.key for lead, time in zip(leads, times, strict=True) if time < bound]
+            trials = [trial for trial in trials if trial.key in kept or trial is trials[0]]
+        times = clock(trials)
         best = times.index(min(times)) if min(times) < times[0] * (1 - _LEAST_GAIN) else 0
-        tuning.add(backend.facts, {key: tiles[best]})
+        tuning.add(backend.facts, trials[best].entries)
         backend.facts = attrs.evolve(backend.facts, tuning=tuning.load(backend.facts))
-        results.append(Tuned(key, str(tiles[best]), times[best], times[0]))
+        results.append(Tuned(trials[best].key, trials[best].tile, times[best], times[0]))
     return results
 
 
-def _time_tiles(
-    descriptor: Descriptor, stream: Stream, extent: int, key: str, tiles: Sequence[tuple[int, ...]]
+class _Trial(NamedTuple):
+    key: str
+    tile: str
+    is_built_in: bool
+    """Whether it is the tile that the kernel would take by itself."""
+    entries: tuning.Tiles
+    """What a tuning file must say to get this kernel and tile."""
+
+
+def _trials(
+    kernels: Sequence[Kernel[GemmProblem]], problem: GemmProblem, facts: DeviceFacts
+) -> Iterator[_Trial]:
+    for kernel in kernels:
+        part = main_part(kernel, problem)
+        key = tile_key(kernel, part)
+        wins = {winner_key(k, problem): (int(k is kernel),) for k in kernels if len(kernels) > 1}
+        if isinstance(kernel, TunableGemm):
+            for index, tile in enumerate(kernel.candidates(part, facts)):
+                yield _Trial(key, str(tile), index == 0, {**wins, key: tile})
+        else:
+            yield _Trial(key, "", True, wins)
+
+
+def _with_entries(descriptor: Descriptor, entries: tuning.Tiles) -> Descriptor:
+    facts = backend_of(descriptor.engine).facts
+    return with_facts(descriptor, attrs.evolve(facts, tuning=FrozenMap(entries)))
+
+
+def _time_trials(
+    descriptor: Descriptor, stream: Stream, extent: int, trials: Sequence[_Trial]
 ) -> list[float]:
-    """The tiles take turns, so that a change of clock speed touches them all."""
+    """They take turns, so that a change of clock speed touches them all."""
     copies = list(_arguments(descriptor, stream, extent))
     contenders = []
-    for tile in tiles:
-        facts = attrs.evolve(backend_of(descriptor.engine).facts, tuning=FrozenMap({key: tile}))
-        trial = with_facts(descriptor, facts)
-        primitive = Primitive(trial)
-        scratchpad = trial.args.get("scratchpad")
-        own = {"scratchpad": Memory(trial.engine, scratchpad)} if scratchpad else {}
+    for trial in trials:
+        steered = _with_entries(descriptor, trial.entries)
+        primitive = Primitive(steered, is_lazy=True)
+        scratchpad = steered.args.get("scratchpad")
+        own = {"scratchpad": Memory(steered.engine, scratchpad)} if scratchpad else {}
         contenders.append([primitive.bind(**args, **own) for args in copies])
     once = min(_time(stream, calls, len(calls)) for calls in contenders)
     count = math.ceil(_ROUND_SECONDS / once)

@@ -206,7 +206,9 @@ FAULTS = {
     r"one extent and one offset per axis": lambda: PLAIN_2X3.submemory((2,), (0,)),
     r"reshape.*RUNTIME": lambda: Desc((RUNTIME, 3), "f32").reshape((3,)),
     "counts differ$": lambda: Desc((RUNTIME, 384), "f32").reshape((RUNTIME, 12, 31)),
-    "not known to be consecutive": lambda: Desc((RUNTIME, 4, 8), "f32", "acb").reshape((RUNTIME, 32)),
+    "not known to be consecutive": lambda: Desc((RUNTIME, 4, 8), "f32", "acb").reshape(
+        (RUNTIME, 32)
+    ),
     r"submemory.*not any": lambda: Desc((2, 3), "f32", "any").submemory((1, 1), (0, 0)),
 }
 

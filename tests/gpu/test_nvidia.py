@@ -1,40 +1,104 @@
-"""The NVIDIA kernels, run where there is such a GPU."""
+"""The values of the NVIDIA gemm kernels, on a real GPU or a simulated one; see conftest.py."""
 
 import attrs
 import numpy as np
 import pytest
+from convolution_harness import LAYERS, check_convolution
+from grouped_harness import CASES as GROUPED
+from grouped_harness import check_grouped
 from harness import check_matmul, dequantized, execute, random_arguments
-from nvidia_cases import CASES, PACKED, blocks, dense, fp8_blocks, fused, gated, quantized
+from nvidia_cases import (
+    CASES,
+    PACKED,
+    blocks,
+    dense,
+    fp8_blocks,
+    fused,
+    gated,
+    quantized,
+    suits_turing,
+    w4a8,
+)
 
 import dnnpy as dnn
 from dnnpy._core.frozen_map import FrozenMap
 from dnnpy._runtime.memory import memory_over
+from dnnpy.gpu.nvidia import limits
 
 
 @pytest.fixture
-def gpu_stream(stream):
-    if stream.engine._backend.facts.nvidia_sm < 80:
-        pytest.skip("needs an NVIDIA GPU with tensor cores")
-    return stream
+def setup():
+    return "sm_90"
 
 
 def describe(stream, problem, impl):
-    if impl == "wgmma" and stream.engine._backend.facts.nvidia_sm != 90:
-        pytest.skip("needs Hopper")
+    if impl == "wgmma" and not limits.has_wgmma(stream.engine._backend.facts):
+        pytest.skip("needs Hopper, and under OpenCL its driver 580")
     return dnn.MatmulDesc(stream.engine, **problem, impl=impl)
 
 
-@pytest.mark.parametrize("name", [*PACKED, "bf16 few tokens", "f16 K innermost"])
-def test_decode(gpu_stream, rng, name):
-    check_matmul(describe(gpu_stream, CASES[name], "mma_decode"), gpu_stream, rng)
+def on(setups, names):
+    """Turing's tensor cores multiply neither bf16 nor tf32."""
+    return [
+        (setup, name)
+        for setup in setups.split()
+        for name in names
+        if setup != "sm_75" or suits_turing(CASES[name])
+    ]
 
 
-@pytest.mark.parametrize("impl", ["mma", "wgmma"])
-@pytest.mark.parametrize("name", CASES)
-def test_tiled(gpu_stream, rng, name, impl):
-    check_matmul(describe(gpu_stream, CASES[name], impl), gpu_stream, rng)
+@pytest.mark.sampled(16)
+@pytest.mark.parametrize(
+    ("setup", "name"), on("sm_75 sm_86 sm_90", [*PACKED, "bf16 few tokens", "f16 K innermost"])
+)
+def test_decode(nvidia, rng, name):
+    check_matmul(describe(nvidia, CASES[name], "mma_decode"), nvidia, rng)
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("setup", ["sm_89"])
+@pytest.mark.parametrize("dims", [(1, 4096, 256), (13, 400, 267)])
+def test_decode_takes_fp8_tokens(nvidia, rng, dims):
+    check_matmul(describe(nvidia, fp8_blocks(*dims), "mma_decode"), nvidia, rng)
+
+
+@pytest.mark.sampled(20)
+@pytest.mark.parametrize(("setup", "name"), on("sm_75 sm_80-opencl sm_89", CASES))
+def test_mma(nvidia, rng, name):
+    check_matmul(describe(nvidia, CASES[name], "mma"), nvidia, rng)
+
+
+@pytest.mark.sampled(10)
+@pytest.mark.parametrize(
+    ("setup", "name"),
+    on("sm_90", CASES) + on("sm_90-cuda12.4 sm_90-cuda12.8", ["u4 fused prompt", "f16 fused"]),
+)
+def test_wgmma(nvidia, rng, name):
+    check_matmul(describe(nvidia, CASES[name], "wgmma"), nvidia, rng)
+
+
+@pytest.mark.sampled(12)
+@pytest.mark.parametrize("setup", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_convolution(nvidia, rng, name):
+    kind, arguments = LAYERS[name]
+    impls = [impl for impl in kind(nvidia.engine, **arguments).impls if "nvidia" in impl]
+    assert impls
+    for impl in impls:
+        check_convolution(kind(nvidia.engine, **arguments, impl=impl), nvidia, rng, arguments)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("setup", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("name", ["u4, few rows", "f16 with post-ops", "int8", "many experts"])
+def test_grouped(nvidia, rng, name):
+    problem, sizes = GROUPED[name]
+    pd = dnn.GroupedMatmulDesc(nvidia.engine, **problem)
+    assert pd.impl.startswith("nvidia")
+    check_grouped(pd, nvidia, rng, sizes)
+
+
+@pytest.mark.sampled(15)
 @pytest.mark.parametrize(
     ("impl", "problem"),
     [
@@ -50,12 +114,16 @@ def test_tiled(gpu_stream, rng, name, impl):
         ("mma_decode", dense(9, 2200, 300, tags=(None, "ba", None))),
         ("mma_decode", gated(quantized(5, 2200, 5004, tag="any"))),
         ("mma_decode", gated(quantized(27, 2200, 320, tag="any"))),
+        ("mma_decode", blocks(29, 2320, 300, "f16", "nvfp4")),
         ("mma_decode", blocks(13, 2304, 300, "bf16", "q2_k")),
         ("wgmma", blocks(270, 768, 304, "bf16", "q2_k")),
         ("mma", gated(quantized(150, 2200, 304))),
         ("wgmma", gated(quantized(270, 2200, 304, tag="any"))),
         ("wgmma", gated(dense(150, 2200, 300))),
         ("mma", quantized(150, 2200, 300)),
+        ("mma", w4a8(150, 2176, 300)),
+        ("wgmma", w4a8(150, 2176, 300, token_group=128)),
+        ("mma_decode", w4a8(11, 2176, 300, group=64)),
         ("mma", dense(150, 2200, 296)),
         ("wgmma", quantized(270, 2200, 300)),
         ("wgmma", quantized(270, 2200, 300, "bf16", "u8", group=32, scale="f32")),
@@ -65,34 +133,35 @@ def test_tiled(gpu_stream, rng, name, impl):
         ("wgmma", dense(270, 520, 600, post_ops=fused(270, 600)["post_ops"])),
     ],
 )
-def test_every_tile_that_the_tuner_may_choose(gpu_stream, rng, monkeypatch, impl, problem):
-    engine = gpu_stream.engine
-    lowering = describe(gpu_stream, problem, impl)._state.lowerings[0]
+def test_every_tile_that_the_tuner_may_choose(nvidia, rng, monkeypatch, impl, problem):
+    engine = nvidia.engine
+    lowering = describe(nvidia, problem, impl)._state.lowerings[0]
     kernel, facts = lowering.selection.ranked[0], engine._backend.facts
     for tile in kernel.candidates(lowering.folded, facts):
         tuning = FrozenMap({kernel.tuning_key(lowering.folded): tuple(tile)})
         monkeypatch.setattr(engine._backend, "facts", attrs.evolve(facts, tuning=tuning))
         assert kernel.tile(lowering.folded, engine._backend.facts) == tile
-        check_matmul(describe(gpu_stream, problem, impl), gpu_stream, rng)
+        check_matmul(describe(nvidia, problem, impl), nvidia, rng)
 
 
-def test_runtime_m_builds_nothing_after_create(gpu_stream, rng):
-    pd = describe(gpu_stream, quantized(dnn.RUNTIME, 2176, 392, tag="any"), None)
+def test_runtime_m_builds_nothing_after_create(nvidia, rng):
+    pd = describe(nvidia, quantized(dnn.RUNTIME, 2176, 392, tag="any"), None)
     pd.create()
-    built = gpu_stream.engine.programs_built
+    built = nvidia.engine.programs_built
     for m in (1, 5, 16, 17, 33, 100, 241, 300, 700, 4100):
         descs = {"src": dnn.MemoryDesc((m, 2176), "f16"), "dst": dnn.MemoryDesc((m, 392), "f16")}
-        check_matmul(pd, gpu_stream, rng, descs)
-    assert gpu_stream.engine.programs_built == built
+        check_matmul(pd, nvidia, rng, descs)
+    assert nvidia.engine.programs_built == built
 
 
 @pytest.mark.parametrize("name", ["u4 bf16", "u4 partial group", "f16", "s8 exact"])
-def test_buffers_at_odd_offsets(gpu_stream, rng, name):
-    check_matmul(describe(gpu_stream, CASES[name], None), gpu_stream, rng, misalign=1)
+@pytest.mark.sampled(4)
+def test_buffers_at_odd_offsets(nvidia, rng, name):
+    check_matmul(describe(nvidia, CASES[name], None), nvidia, rng, misalign=1)
 
 
 def describe_split(stream, impl):
-    pd = describe(stream, quantized(48, 16384, 256, dst=dnn.MemoryDesc((48, 256), "f32")), impl)
+    pd = describe(stream, quantized(24, 8192, 32, dst=dnn.MemoryDesc((24, 32), "f32")), impl)
     lowering = pd._state.lowerings[0]
     tile = lowering.selection.ranked[0].tile(lowering.folded, pd.engine._backend.facts)
     assert (tile.splits if impl == "mma_decode" else tile.max_splits) > 1
@@ -100,23 +169,38 @@ def describe_split(stream, impl):
 
 
 @pytest.mark.parametrize("impl", ["mma_decode", "mma", "wgmma"])
-def test_split_k_gives_the_same_bits_every_time(gpu_stream, rng, impl):
-    pd = describe_split(gpu_stream, impl)
+@pytest.mark.sampled(3)
+def test_split_k_gives_the_same_bits_every_time(nvidia, rng, impl):
+    pd = describe_split(nvidia, impl)
     values = random_arguments(rng, pd.args)
-    first, *others = (execute(pd, gpu_stream, values)["dst"] for _ in range(4))
+    first, *others = (execute(pd, nvidia, values)["dst"] for _ in range(4))
     assert np.isfinite(first).all()
     for other in others:
         np.testing.assert_array_equal(other, first)
 
 
 @pytest.mark.parametrize("impl", ["mma_decode", "mma", "wgmma"])
+def test_split_k_ends_when_its_work_groups_run_one_by_one(nvidia, simulator, rng, impl):
+    """As on a GPU that others use too. Only the simulator can be held to that."""
+    pd = describe_split(nvidia, impl)
+    values = random_arguments(rng, pd.args)
+    at_once = execute(pd, nvidia, values)["dst"]
+    if not simulator:
+        pytest.skip("needs the simulator")
+    simulator.resident = 1
+    for _ in range(2):
+        np.testing.assert_array_equal(execute(pd, nvidia, values)["dst"], at_once)
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("impl", ["mma_decode", "mma", "wgmma"])
 @pytest.mark.parametrize("token", [0.0, -0.0, np.nan])
-def test_split_k_passes_on_any_sum_and_leaves_its_workspace_zero(gpu_stream, rng, impl, token):
-    pd = describe_split(gpu_stream, impl)
+def test_split_k_passes_on_any_sum_and_leaves_its_workspace_zero(nvidia, rng, impl, token):
+    pd = describe_split(nvidia, impl)
     values = random_arguments(rng, pd.args) | {"src": np.full(pd.args["src"].dims, token)}
-    np.testing.assert_array_equal(execute(pd, gpu_stream, values)["dst"], np.full((48, 256), token))
-    buffer = gpu_stream._queue.workspace(0, 0).split_k
-    words = memory_over(gpu_stream.engine, dnn.MemoryDesc((buffer.size,), "u8"), buffer, 0)
+    np.testing.assert_array_equal(execute(pd, nvidia, values)["dst"], np.full((24, 32), token))
+    buffer = nvidia._queue.workspace(0, 0).split_k
+    words = memory_over(nvidia.engine, dnn.MemoryDesc((buffer.size,), "u8"), buffer, 0)
     assert not words.numpy().any()
 
 
@@ -129,31 +213,35 @@ def check_fp8_is_exact(stream, rng, dims, accumulation, low, high):
 
 
 @pytest.mark.parametrize("accumulation", ["relaxed", "any"])
-def test_native_fp8_is_exact_on_small_integers(gpu_stream, rng, accumulation):
-    check_fp8_is_exact(gpu_stream, rng, (140, 400, 264), accumulation, -4, 5)
+@pytest.mark.sampled(2)
+def test_native_fp8_is_exact_on_small_integers(nvidia, rng, accumulation):
+    check_fp8_is_exact(nvidia, rng, (140, 400, 264), accumulation, -4, 5)
 
 
 @pytest.mark.parametrize("n", [64, 1408, 2112, 2816])
-def test_relaxed_fp8_adds_up_its_stages_in_f32(gpu_stream, rng, n):
+@pytest.mark.sampled(4)
+def test_relaxed_fp8_adds_up_its_stages_in_f32(nvidia, rng, n):
     """128 of these products fit the 14 bits of the tensor cores, but the whole sum needs 16."""
-    check_fp8_is_exact(gpu_stream, rng, (1500, 4100, n), "relaxed", 0, 8)
+    check_fp8_is_exact(nvidia, rng, (1500, 4100, n), "relaxed", 0, 8)
 
 
 @pytest.mark.parametrize("dims", [(3, 400, 264), (300, 1024, 2100), (1500, 384, 2816)])
-def test_fp8_blocks_scale_each_stage(gpu_stream, rng, dims):
-    pd = describe(gpu_stream, fp8_blocks(*dims), "wgmma")
+@pytest.mark.sampled(3)
+def test_fp8_blocks_scale_each_stage(nvidia, rng, dims):
+    pd = describe(nvidia, fp8_blocks(*dims), "wgmma")
     values = {name: rng.integers(-4, 5, desc.dims) * 1.0 for name, desc in pd.args.items()}
     values |= {name: 2 ** (values[name] // 2) for name in ("src_scales", "weights_scales")}
     expected = dequantized(values, pd.attr, "src") @ dequantized(values, pd.attr, "weights")
-    np.testing.assert_array_equal(execute(pd, gpu_stream, values)["dst"], expected)
+    np.testing.assert_array_equal(execute(pd, nvidia, values)["dst"], expected)
 
 
 @pytest.mark.parametrize("impl", ["mma_decode", "wgmma"])
 @pytest.mark.parametrize("src", ["f16", "bf16"])
 @pytest.mark.parametrize("weights", ["f8_e4m3", "f8_e5m2"])
-def test_every_fp8_weight_is_decoded(gpu_stream, impl, src, weights):
-    pd = describe(gpu_stream, dense(1, 8, 256, f"{src}:{weights}:f32", (None, "any", None)), impl)
+@pytest.mark.sampled(4)
+def test_every_fp8_weight_is_decoded(nvidia, impl, src, weights):
+    pd = describe(nvidia, dense(1, 8, 256, f"{src}:{weights}:f32", (None, "any", None)), impl)
     codes = np.zeros((8, 256))
     codes[3] = np.arange(256, dtype=np.uint8).view(dnn.DType(weights).numpy)
-    result = execute(pd, gpu_stream, {"src": np.ones((1, 8)), "weights": codes})["dst"]
+    result = execute(pd, nvidia, {"src": np.ones((1, 8)), "weights": codes})["dst"]
     np.testing.assert_array_equal(result[0], codes[3])

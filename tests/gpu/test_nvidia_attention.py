@@ -1,7 +1,6 @@
-"""The tensor-core attention: dispatched and assembled anywhere, and run on a GPU or emulated."""
+"""The tensor-core attention: dispatched and assembled anywhere, and run on a GPU or simulated."""
 
 import re
-from pathlib import Path
 
 import attrs
 import ptxas
@@ -16,10 +15,8 @@ from attention_harness import (
 )
 
 import dnnpy as dnn
-from dnnpy._codegen import source
 from dnnpy.primitives.base.descriptor import lowerings_of, with_facts
 
-EMULATION = Path(ptxas.__file__).with_name("emulated_ptx.h")
 RUN = {
     "two row blocks": problem(67, 130, (4, 1), 128, "bf16", batch=1, causal=True, lse=True),
     "paged window": problem(
@@ -45,42 +42,26 @@ def lowered(engine, sm, arguments):
     ]
 
 
-@pytest.fixture
-def tensor_cores(stream, monkeypatch):
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize(
+    ("setup", "name"),
+    [
+        (setup, name)
+        for setup in ("sm_75", "sm_80-opencl", "sm_86", "sm_90", "sm_90-cuda12.8")
+        for name in RUN
+        if setup != "sm_75" or RUN[name]["query"].dtype == "f16"
+    ],
+)
+def test_against_float64(nvidia, rng, monkeypatch, name):
     """The facts say two multiprocessors, so that small problems get the large tiles."""
-    backend, read = stream.engine._backend, source._read
-    facts = attrs.evolve(backend.facts, compute_units=2)
-    if facts.nvidia_sm < 80:
-        if facts.kind != "cpu" or "cl_intel_subgroups" not in facts.extensions:
-            pytest.skip("needs an NVIDIA GPU, or Intel's CPU runtime to emulate one")
-
-        def emulated(path):
-            if path == "gpu/nvidia/attention/instructions.h":
-                return EMULATION.read_text()
-            text = read(path).replace("NVIDIA_SM", "0")
-            if path.startswith("gpu/nvidia"):
-                return text.replace(
-                    "kernel __", "kernel __attribute__((intel_reqd_sub_group_size(32))) __"
-                )
-            return text
-
-        monkeypatch.setattr(source, "_read", emulated)
-        monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")  # It would take minutes.
-        facts = attrs.evolve(facts, nvidia_sm=80, local_memory=2**17)
-    monkeypatch.setattr(backend, "facts", facts)
-    return stream
-
-
-@pytest.mark.parametrize("name", RUN)
-def test_against_float64(tensor_cores, rng, name):
-    """Every tensor-core kernel that takes the case on a GPU, and the first of them elsewhere."""
-    engine = tensor_cores.engine
+    engine, backend = nvidia.engine, nvidia.engine._backend
+    monkeypatch.setattr(backend, "facts", attrs.evolve(backend.facts, compute_units=2))
     impls = [impl for impl in dnn.AttentionDesc(engine, **RUN[name]).impls if "nvidia" in impl]
     assert impls
-    for impl in impls if engine.kind == "gpu" else impls[:1]:
+    for impl in impls:
         pd = dnn.AttentionDesc(engine, **RUN[name], impl=impl)
         assert pd.create().impl == impl
-        check_attention(pd, tensor_cores, rng, RUN[name])
+        check_attention(pd, nvidia, rng, RUN[name])
 
 
 @pytest.mark.parametrize(("sm", "prefill"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
@@ -113,6 +94,7 @@ ASSEMBLED = {
 
 
 @pytest.mark.skipif(not ptxas.IS_AVAILABLE, reason="needs clang-15, libclc-15 and ptxas")
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ASSEMBLED)
 def test_assembles_without_spills(engine, name, tmp_path):
     sm, arguments = ASSEMBLED[name]

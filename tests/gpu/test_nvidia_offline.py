@@ -135,6 +135,7 @@ ASSEMBLED = [
 
 
 @pytest.mark.skipif(not ptxas.IS_AVAILABLE, reason="needs clang-15, libclc-15 and ptxas")
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(("sm", "impl", "name"), ASSEMBLED)
 def test_assembles_without_spills(sm, impl, name, tmp_path):
     for text in ptxas.programs(ptxas.lower(sm, **CASES[name], impl=impl)):

@@ -61,7 +61,10 @@ def encode_in_numpy(table, matrix, ids):
 
 def test_sentences_of_any_length_share_few_programs(rng):
     stream = dnn.Stream(dnn.Engine())
-    values = np.float32(rng.normal(size=(50, WIDTH))), np.float32(rng.normal(size=(1, WIDTH, WIDTH)) / 8)
+    values = (
+        np.float32(rng.normal(size=(50, WIDTH))),
+        np.float32(rng.normal(size=(1, WIDTH, WIDTH)) / 8),
+    )
     constants = [Memory.from_numpy(stream.engine, array) for array in values]
     built = []
     for lengths in (range(9, 70), range(9, 70)):
@@ -121,7 +124,9 @@ def test_a_reshape_keeps_the_strides_that_it_can_know():
         (1, ("abc", "aBc8b", "aBc8b"), ("u8", "u8", "u8"), False),
     ],
 )
-def test_concat_takes_runtime_dims_and_builds_nothing_later(stream, rng, axis, tags, types, is_scaled):
+def test_concat_takes_runtime_dims_and_builds_nothing_later(
+    stream, rng, axis, tags, types, is_scaled
+):
     attr = Attr({"src_1": Quant()}, post_ops=[Eltwise("abs")]) if is_scaled else Attr()
     *srcs, dst = (Desc((RUNTIME,) * 3, *each) for each in zip(types, tags, strict=True))
     pd = dnn.ConcatDesc(stream.engine, srcs, axis, dst, attr)
@@ -137,9 +142,13 @@ def test_concat_takes_runtime_dims_and_builds_nothing_later(stream, rng, axis, t
         values = random_arguments(rng, {**pd.args, **descs})
         if types[0] == "s32":
             values["src_0"] += 2**30  # f32 would round these.
-        expected = np.concatenate([values["src_0"], values["src_1"] * values.get("src_1_scales", 1)], axis)
+        expected = np.concatenate(
+            [values["src_0"], values["src_1"] * values.get("src_1_scales", 1)], axis
+        )
         result = execute(pd, stream, values, descs)["dst"]
-        np.testing.assert_allclose(result, np.abs(expected) if is_scaled else expected, 1e-6 * is_scaled)
+        np.testing.assert_allclose(
+            result, np.abs(expected) if is_scaled else expected, 1e-6 * is_scaled
+        )
         assert other % 8 or axis == 2 or stream.engine.programs_built == built
 
 
@@ -149,7 +158,9 @@ def test_a_runtime_concat_checks_each_calls_dims(stream):
     assert concat.args["dst"] == rows and concat.src_views == (None, None)
     args = {"src_0": (3, 8), "src_1": (2, 8), "dst": (6, 8)}
     with pytest.raises(dnn.InvalidArguments, match=r"needs the dims \(5, 8\)"):
-        concat.create().execute(stream, **{n: Memory(stream.engine, Desc(d, "f32")) for n, d in args.items()})
+        concat.create().execute(
+            stream, **{n: Memory(stream.engine, Desc(d, "f32")) for n, d in args.items()}
+        )
 
 
 @pytest.mark.parametrize(("dtype", "step"), [("f32", 1), ("f16", 8), ("u4", 3)])

@@ -1,12 +1,11 @@
 """Convolution and deconvolution on every kernel that takes them, against torch in float64."""
 
-import re
 import warnings
 
 import numpy as np
-import ptxas
 import pytest
-from harness import assert_within, dequantized, execute, few_examples, random_arguments
+from convolution_harness import CONV, DECONV, check_convolution, problem
+from harness import few_examples
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,80 +13,12 @@ import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
 from dnnpy import MemoryDesc as Desc
 from dnnpy.post_ops import Binary, Eltwise, Glu, Prelu, Sum
-from dnnpy.primitives.base.descriptor import lowerings_of, with_facts
-
-torch = pytest.importorskip("torch")
-CONV, DECONV = dnn.ConvolutionDesc, dnn.DeconvolutionDesc
-
-
-def problem(
-    kind, n, channels, sizes, kernel, types="f32:f32:f32", tags="any:any:any", *, groups=None,
-    strides=1, padding=0, dilation=1, bias=False, **attr,
-):  # fmt: skip
-    """`channels` are those of a group, in and out. `sizes` are those of the larger side."""
-    rank, count = len(sizes), groups or 1
-    pairs = np.broadcast_to(
-        np.reshape(padding, (-1, 2) if np.ndim(padding) == 2 else (-1, 1)), (rank, 2)
-    )
-    room = np.array(sizes) + pairs.sum(axis=1) - (np.array(kernel) - 1) * dilation - 1
-    sides = [tuple(sizes), tuple((room // strides + 1).tolist())][:: 1 if kind is CONV else -1]
-    filters = (*[groups] * bool(groups), channels[1], channels[0], *kernel)
-    dims = (n, count * channels[0], *sides[0]), filters, (n, count * channels[1], *sides[1])
-    descs = map(Desc, dims, types.split(":"), tags.split(":"))
-    options = {"strides": strides, "padding": pairs.tolist(), "dilation": dilation}
-    tensors = dict(zip(("src", "weights", "dst"), descs, strict=True))
-    return kind, tensors | options | {
-        "bias": Desc(dims[2][1:2], "f32") if bias else None,
-        "attr": Attr(**attr),
-    }
-
-
-def by_torch(kind, src, weights, shape, arguments):
-    src, weights, rank = torch.tensor(src), torch.tensor(weights), src.ndim - 2
-    weights = weights.reshape(-1, *weights.shape[-rank - 2 :])
-    options = {
-        "stride": arguments["strides"],
-        "dilation": arguments["dilation"],
-        "groups": len(weights),
-    }
-    pads = [side for pair in reversed(arguments["padding"]) for side in pair]
-    if kind is CONV:
-        convolve = getattr(torch.nn.functional, f"conv{rank}d")
-        return convolve(
-            torch.nn.functional.pad(src, pads), weights.flatten(0, 1), **options
-        ).numpy()
-    convolve = getattr(torch.nn.functional, f"conv_transpose{rank}d")
-    whole = convolve(src, weights.transpose(1, 2).flatten(0, 1), **options)
-    whole = torch.nn.functional.pad(whole, (0, 16) * rank).numpy()
-    return whole[
-        (
-            ...,
-            *(
-                slice(p[0], p[0] + size)
-                for p, size in zip(arguments["padding"], shape[2:], strict=True)
-            ),
-        )
-    ]
-
-
-def check(pd, stream, rng, arguments, descs=None):
-    values = random_arguments(rng, {**pd.args, **(descs or {})})
-    result = execute(pd, stream, values, descs)["dst"]
-    src, weights = (dequantized(values, pd.attr, name) for name in ("src", "weights"))
-    exact, size = (
-        by_torch(type(pd), f(src), f(weights), result.shape, arguments) for f in (np.array, np.abs)
-    )
-    bias = np.reshape(values.get("bias", 0), (-1, *[1] * (src.ndim - 2)))
-    error = (size * (4 + (weights.size / result.shape[1]) ** 0.5) + abs(bias)) * 2**-23
-    if pd.args["dst"].dtype == "s32" and not (pd.attr.scales or "bias" in values):
-        np.testing.assert_array_equal(result, exact)
-    assert_within(result, exact + bias, error, values, pd.attr, pd.args["dst"].dtype)
 
 
 def check_every_kernel(stream, rng, kind, arguments):
     for impl in kind(stream.engine, **arguments).impls:
         try:
-            check(kind(stream.engine, **arguments, impl=impl), stream, rng, arguments)
+            check_convolution(kind(stream.engine, **arguments, impl=impl), stream, rng, arguments)
         except AssertionError as error:
             error.add_note(f"kernel: {impl}")
             raise
@@ -210,7 +141,9 @@ def test_random_problems(stream, data):
         operand = Desc([pick(1, dim) for dim in arguments["dst"].dims], "f32")
         arguments["attr"] = Attr(post_ops=[Binary("add", operand)])
     impl = pick(*kind(stream.engine, **arguments).impls)
-    check(kind(stream.engine, **arguments, impl=impl), stream, np.random.default_rng(0), arguments)
+    check_convolution(
+        kind(stream.engine, **arguments, impl=impl), stream, np.random.default_rng(0), arguments
+    )
 
 
 @pytest.mark.parametrize("name", ["3x3, fused", "int8, exact", "depthwise"])
@@ -232,7 +165,7 @@ def test_the_batch_may_be_runtime(stream, rng, groups):
     pd = CONV(stream.engine, **of(RUNTIME))
     pd.create = pd.create_lazily
     for n in (1, 3, 0):
-        check(
+        check_convolution(
             pd,
             stream,
             rng,
@@ -262,23 +195,3 @@ def test_any_is_channels_last_and_the_problem_reads_as_benchdnns(engine):
 def test_bad_problems_are_named(engine, change, error, message):
     with pytest.raises(error, match=message):
         CONV(engine, **CASES["blocked"][1] | change)
-
-
-@pytest.mark.skipif(not ptxas.IS_AVAILABLE, reason="needs clang-15, libclc-15 and ptxas")
-@pytest.mark.parametrize(
-    ("impl", "layer"),
-    [
-        (
-            "nvidia:gemm:mma",
-            problem(CONV, 64, (128, 128), (28, 28), (3, 3), "bf16:bf16:bf16", padding=1),
-        ),
-        ("nvidia:gemm:wgmma", problem(CONV, 64, (256, 64), (56, 56), (1, 1), "f16:f16:f16")),
-        ("generic:convolution:depthwise", CASES["depthwise"]),
-    ],
-)
-def test_nvidia_runs_it_in_one_launch_without_spills(engine, impl, layer, tmp_path):
-    lowering = lowerings_of(with_facts(CONV(engine, **layer[1]), ptxas.nvidia_facts(90)))[0]
-    assert lowering.impl == impl
-    (text,) = ptxas.programs(lowering)
-    report = ptxas.assemble(text, 90, tmp_path, for_cuda=True)
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report

@@ -45,11 +45,11 @@ def stored_tiles(engine):
 def test_a_clear_winner_is_kept_and_used(engine, two_tiles, monkeypatch, rng, times, winner):
     offered = []
 
-    def clock(descriptor, stream, rows, key, tiles):
-        offered.extend(tiles)
+    def clock(descriptor, stream, rows, trials):
+        offered.extend(trial.entries[trial.key] for trial in trials)
         return times
 
-    monkeypatch.setattr(tuner, "_time_tiles", clock)
+    monkeypatch.setattr(tuner, "_time_trials", clock)
     assert "tuning file" not in describe(engine).explain()
     [result] = dnn.tune(describe(engine))
     assert (result.time, result.built_in_time) == (times[winner], 1)
@@ -57,6 +57,26 @@ def test_a_clear_winner_is_kept_and_used(engine, two_tiles, monkeypatch, rng, ti
     for user in (engine, dnn.Engine()):
         assert f"the tuning file gives it {offered[winner]}" in describe(user).explain()
     check_matmul(describe(engine), dnn.Stream(engine), rng)
+
+
+def test_a_kernel_that_beats_the_built_in_one_takes_its_place(engine, two_tiles, monkeypatch, rng):
+    def clock(descriptor, stream, rows, trials):
+        steered = [tuner._with_entries(descriptor, trial.entries).impl for trial in trials]
+        assert steered == [trial.key.split()[0] for trial in trials]
+        return [1 if impl == fastest else 1.2 for impl in steered]
+
+    def generic(user, m=20):
+        return matmul_desc(user, m, 24, 16, impl="generic")
+
+    monkeypatch.setattr(tuner, "_time_trials", clock)
+    for fastest in ("generic:gemm:gemv", TILED):
+        [result] = dnn.tune(generic(engine))
+        assert result.problem.startswith(fastest)
+        assert generic(dnn.Engine()).impl == fastest
+        is_explained = f"the tuning file says that {fastest} is faster" in generic(engine).explain()
+        assert is_explained == (fastest != TILED)
+        assert generic(engine, m=21).impl == TILED
+        check_matmul(generic(engine), dnn.Stream(engine), rng)
 
 
 def test_a_runtime_m_is_tuned_for_every_range(engine, two_tiles):
@@ -75,15 +95,15 @@ def test_a_runtime_m_is_tuned_for_every_range(engine, two_tiles):
     ],
 )
 def test_a_runtime_m_is_tuned_with_its_strides(engine, monkeypatch, dims, strides, ranges):
-    def clock(descriptor, stream, extent, key, tiles):
+    def clock(descriptor, stream, extent, trials):
         args = next(tuner._arguments(descriptor, stream, extent))
         descriptor.create().bind(**args)
         timed = args["src"].desc
         for given, dim, stride in zip(strides, timed.dims, timed.strides, strict=True):
             assert dim == 1 or given in (stride, dnn.RUNTIME)
-        return [1] * len(tiles)
+        return [1] * len(trials)
 
-    monkeypatch.setattr(tuner, "_time_tiles", clock)
+    monkeypatch.setattr(tuner, "_time_trials", clock)
     src = dnn.MemoryDesc(dims, "f32", strides=strides)
     weights, dst = (dnn.MemoryDesc(d, "f32") for d in ((*dims[:-2], 24, 16), (*dims[:-1], 16)))
     assert len(dnn.tune(dnn.MatmulDesc(engine, src, weights, dst, impl=TILED))) == ranges

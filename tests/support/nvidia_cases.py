@@ -25,6 +25,13 @@ def quantized(
     } | more
 
 
+def w4a8(m, k, n, src="s8", weights="u4", group=128, token_group=None, zero="same", **more):
+    """Bytes with a scale for each token, or each group of one, by 4-bit weights."""
+    scales = {"src": Quant(3, (1, token_group)) if token_group else Quant(1)}
+    more = {"dst": Desc((m, n), "f16")} | more
+    return quantized(m, k, n, src, weights, group, "f16", zero, "any", scales=scales, **more)
+
+
 def blocks(m, k, n, src, scheme):
     """Weights in one of the block formats of GGUF and safetensors files."""
 
@@ -125,6 +132,10 @@ PACKED = {
     "e4m3 weights, bf16": blocks(90, 384, 264, "bf16", "e4m3"),
     "e5m2 weights": blocks(40, 96, 64, "f16", "e5m2"),
     "e5m2 weights, bf16": blocks(2, 96, 64, "bf16", "e5m2"),
+    "w4a8": w4a8(3, 1152, 200),
+    "w4a8 prompt": w4a8(150, 640, 264, weights="s4", zero=None),
+    "w4a8 in groups": w4a8(13, 480, 96, "u8", "s4", 32, 32),
+    "w4a8 gated prompt in groups": gated(w4a8(70, 512, 272, group=64, token_group=128)),
     "batched u4": batched(
         (3, 20, 256), (3, 256, 96), (3, 20, 96), "u4", "any", scales={"weights": Quant(7, (64, 1))}
     ),
@@ -153,6 +164,11 @@ DENSE = {
     "tf32": dense(150, 300, 140, "f32:f32:f32", fpmath="tf32"),
     "s8 exact": dense(200, 2048, 300, "u8:s8:s32", (None, "ba", None)),
     "s8 scaled": dense(130, 200, 264, "s8:s8:f16", scales={"src": Quant(1), "weights": Quant(2)}),
+    "s8 to s8": dense(
+        130, 192, 136, "s8:s8:s8", (None, "ba", None), scales={"weights": Quant(2), "dst": Quant()},
+        post_ops=[Eltwise("linear", 2**-12)],
+    ),
+    "f16 to u8": dense(70, 72, 136, "f16:f16:u8", zero_points={"dst": Quant()}),
     "s8 by u4": dense(64, 256, 64, "s8:u4:s32"),
     "fp8": dense(140, 384, 136, "f8_e4m3:f8_e5m2:f32", scales={"src": Quant()}),
     "mxfp8": dense(
@@ -166,3 +182,9 @@ DENSE = {
 }  # fmt: skip
 
 CASES = PACKED | DENSE
+
+
+def suits_turing(problem):
+    """fp8 and fp4 under e8m0 scales are multiplied as bf16."""
+    scales = problem["attr"].scales.get("src")
+    return problem["src"].dtype not in ("bf16", "f32") and not (scales and scales.dtype == "e8m0")

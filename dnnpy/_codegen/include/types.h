@@ -79,9 +79,19 @@ INLINE float8 decode8_f16(ushort8 v) { return vload_half8(0, (const half*)&v); }
 #define decode8_f8_e5m2(v) decode8_f16(convert_ushort8(v) << 8)
 
 // The fields, moved to their places in an f16, differ from the value by a power of two.
+#if CONVERTS_FP8
+// The two low bytes, as a pair of f16.
+INLINE uint widen_e4m3(uint bytes) {
+    uint pair;
+    __asm__("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((ushort)bytes));
+    return pair;
+}
+INLINE float decode_f8_e4m3(uchar v) { return decode_f16(widen_e4m3(v)); }
+#else
 INLINE float decode_f8_e4m3(uchar v) {
     return (v & 127) == 127 ? NAN : decode_f16((v & 128) << 8 | (v & 127) << 7) * 0x1p8f;
 }
+#endif
 INLINE float8 decode8_f8_e4m3(uchar8 bytes) {
     const ushort8 v = convert_ushort8(bytes), magnitude = v & (ushort)127;
     const ushort8 bits = (v ^ magnitude) << 8 | magnitude << 7;
@@ -103,7 +113,8 @@ INLINE float8 decode8_e8m0(uchar8 v) { return EACH_LANE(float8, decode_e8m0, v);
 #define INTEGER_ENCODER(name, type, low, high, mask)                                      \
     INLINE type encode_##name(real x) {                                                   \
         return (int)rint(x == x ? clamp(x, (real)(low), (real)(high)) : (real)0) & (mask); \
-    }                                                                                     \
+    }
+#define INTEGER_ENCODER8(name, type, low, high, mask)                                     \
     INLINE type##8 encode8_##name(real8 x) {                                              \
         const real8 fitted = x == x ? clamp(x, (real)(low), (real)(high)) : (real8)0;     \
         return convert_##type##8(convert_int8(rint(fitted)) & (mask));                    \
@@ -112,6 +123,26 @@ INTEGER_ENCODER(s8, char, -128, 127, -1)
 INTEGER_ENCODER(u8, uchar, 0, 255, -1)
 INTEGER_ENCODER(s4, uchar, -8, 7, 15)
 INTEGER_ENCODER(u4, uchar, 0, 15, -1)
+INTEGER_ENCODER8(s4, uchar, -8, 7, 15)
+INTEGER_ENCODER8(u4, uchar, 0, 15, -1)
+#if NVIDIA_SM >= 75 && !USES_F64
+// The first instruction saturates and makes NaN 0, and the second packs two bytes.
+#define PACKING_ENCODER(name, type)                                                                  \
+    INLINE uint encode4_##name(float4 x) {                                                           \
+        uint word;                                                                                   \
+        __asm__("{ .reg .s32 a, b, c, d; .reg .b32 high; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; " \
+                "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." #name ".s32.b32 high, d, c, 0; " \
+                "cvt.pack.sat." #name ".s32.b32 %0, b, a, high; }"                                   \
+                : "=r"(word) : "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));                              \
+        return word;                                                                                 \
+    }                                                                                                \
+    INLINE type##8 encode8_##name(float8 x) { return as_##type##8((uint2)(encode4_##name(x.lo), encode4_##name(x.hi))); }
+PACKING_ENCODER(s8, char)
+PACKING_ENCODER(u8, uchar)
+#else
+INTEGER_ENCODER8(s8, char, -128, 127, -1)
+INTEGER_ENCODER8(u8, uchar, 0, 255, -1)
+#endif
 INLINE int encode_s32(real x) {
     const real whole = x == x ? rint(x) : (real)0;
     return whole >= REAL(0x1p31) ? INT_MAX : whole <= REAL(-0x1p31) ? INT_MIN : (int)whole;

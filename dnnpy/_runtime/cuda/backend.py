@@ -42,11 +42,13 @@ class CudaBackend(Backend):
         ordinal = _find_gpu(selector, names)
         self._context = context = primary_context(ordinal)
         device = nvidia_device(names[ordinal], context.attribute("PCI_BUS_ID"))
-        units = context.attribute("MULTIPROCESSOR_COUNT")
-        size = checked("a query", driver.cuDeviceTotalMem(ordinal))
-        super().__init__(
-            device, attrs.evolve(facts_of(device), compute_units=units), context.id, size
+        facts = attrs.evolve(
+            facts_of(device),
+            compute_units=context.attribute("MULTIPROCESSOR_COUNT"),
+            dynamic_shared=context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
+        size = checked("a query", driver.cuDeviceTotalMem(ordinal))
+        super().__init__(device, facts, context.id, size)
         self._transfers = CudaQueue(self, context)
         self._queues: MutableMapping[int, CudaQueue] = weakref.WeakValueDictionary()
         self._adopted: LruCache[CudaQueue] = LruCache(_REMEMBERED_STREAMS)

@@ -10,7 +10,7 @@ from ..._core.extents import Dims
 from ..failures import BuildError
 from ..programs import Function, Program
 from .context import Context, driver, failure
-from .ptx import FIRST_SM_WITH_DEPENDENT_LAUNCH, translate
+from .ptx import FIRST_SM_WITH_DEPENDENT_LAUNCH, dynamic_shared_bytes, translate
 
 _LOG_BYTES = 4096
 
@@ -24,16 +24,20 @@ class CudaProgram(Program):
         return self._binary
 
     def function(self, entry: str) -> "CudaFunction":
+        shared_bytes = dynamic_shared_bytes(self._binary, entry)
         with self._context.current():
             status, handle = driver.cuModuleGetFunction(self._module, entry.encode())
+            if shared_bytes and not status:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                status = driver.cuFuncSetAttribute(handle, limit, shared_bytes)[0]
         if status:
             raise BuildError(f"the driver cannot load {entry}: {status.name}")
-        return CudaFunction(handle, self._sm >= FIRST_SM_WITH_DEPENDENT_LAUNCH)
+        return CudaFunction(handle, self._sm >= FIRST_SM_WITH_DEPENDENT_LAUNCH, shared_bytes)
 
 
 class CudaFunction(Function):
-    def __init__(self, handle: Any, may_start_early: bool) -> None:
-        self._handle = handle
+    def __init__(self, handle: Any, may_start_early: bool, shared_bytes: int) -> None:
+        self._handle, self._shared_bytes = handle, shared_bytes
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
@@ -46,6 +50,7 @@ class CudaFunction(Function):
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*groups, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = (*local_size, 1, 1)[:3]
+        config.sharedMemBytes = self._shared_bytes
         config.attrs, config.numAttrs = self._attributes, len(self._attributes)
         return SizedKernel(self, self._handle, config, buffers, values)
 

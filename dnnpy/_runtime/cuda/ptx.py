@@ -16,11 +16,23 @@ _ENTRY = re.compile(rb"\.entry\s[^{]*\{")
 # Other libraries' kernels count on this order, and letting it start before the wait gains nothing.
 _DEPENDENT_LAUNCH = b"\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
 
+# OpenCL has no dynamic shared memory, so SHARED_ARRAY (gpu/nvidia/ptx.h) declares a stand-in.
+_STAND_IN = re.compile(rb"\.shared \.align 16 \.b8 dynamic_shared\[16\]; /\* (\d+) bytes \*/")
+_DYNAMIC_SHARED = rb"\g<0>\n.extern .shared .align 1024 .b8 dynamic_shared[];"
+
+
+def dynamic_shared_bytes(ptx: bytes, entry: str) -> int:
+    """What each launch of that kernel must ask for."""
+    body = re.split(rb"\.entry\s+%b\b" % entry.encode(), ptx)[-1].partition(b".entry")[0]
+    return int(found[1]) if (found := _STAND_IN.search(body)) else 0
+
 
 def translate(ptx: bytes, sm: int) -> bytes:
     ptx = _ENVIRONMENT_REGISTER.sub(_replacement, ptx.rstrip(b"\0"))
     if not _ENTRY.search(ptx):
         raise BuildError("the compiler's output is not PTX with a kernel in it")
+    if _STAND_IN.search(ptx):
+        ptx = re.sub(rb"\.address_size \d+", _DYNAMIC_SHARED, _STAND_IN.sub(b"", ptx), count=1)
     if sm >= FIRST_SM_WITH_DEPENDENT_LAUNCH:
         ptx = _ENTRY.sub(lambda entry: entry[0] + _DEPENDENT_LAUNCH, ptx)
     return ptx

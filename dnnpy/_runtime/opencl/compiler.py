@@ -1,6 +1,8 @@
 """Builds OpenCL C, for this runtime and, as PTX, for CUDA's."""
 
+import contextlib
 import functools
+import threading
 import warnings
 
 import pyopencl as cl
@@ -15,6 +17,29 @@ _POCL_TOO_OLD = (
 )
 
 
+class _Quiet:
+    """Intel's runtime logs every successful build. Threads must share one `catch_warnings`."""
+
+    def __init__(self) -> None:
+        self._lock, self._builds, self._catcher = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._builds:
+                ignoring = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+                self._catcher.enter_context(ignoring)
+            self._builds += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._builds -= 1
+            if not self._builds:
+                self._catcher.close()
+
+
+_quiet, _context_lock = _Quiet(), threading.Lock()
+
+
 def build(
     context: cl.Context, device: cl.Device, text: ProgramText, binary: bytes | None = None
 ) -> cl.Program:
@@ -23,9 +48,8 @@ def build(
             program = cl.Program(context, text.source)
         else:
             program = cl.Program(context, [device], [binary])
-        # Intel's runtime logs every successful build. pyopencl's own disk cache stays off,
-        # because its lock file stalls processes that start together.
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        # pyopencl's own disk cache stays off: its lock file stalls processes that start together.
+        with _quiet:
             program.build([*text.options, "-w"], [device], cache_dir=False)  # type: ignore[arg-type]
         return program
     except cl.Error as error:
@@ -42,7 +66,9 @@ def binary_of(program: cl.Program, device: cl.Device) -> bytes:
 
 def compile_to_binary(device: cl.Device, text: ProgramText) -> bytes:
     """For a runtime that has no OpenCL context of its own."""
-    return text.edited(binary_of(build(_compiling_context(device), device, text), device))
+    with _context_lock:
+        context = _compiling_context(device)
+    return text.edited(binary_of(build(context, device, text), device))
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def find_device(selector: str) -> cl.Device:
 
 def nvidia_device(name: str, pci_bus: int) -> cl.Device:
     """What compiles for a GPU that CUDA has found. Asking for it makes no context."""
-    alike = [d for d in devices() if d.platform.name == "NVIDIA CUDA" and d.name.strip() == name]
+    alike = [d for d in devices() if has_nvidia_driver(d) and d.name.strip() == name]
     if not alike:
         raise DeviceError(
             f"NVIDIA's OpenCL compiler, which builds dnnpy's kernels, was not found for {name}. "
@@ -89,7 +90,8 @@ def nvidia_device(name: str, pci_bus: int) -> cl.Device:
 
 def facts_of(device: cl.Device) -> DeviceFacts:
     extensions = frozenset(device.extensions.split())
-    is_nvidia = "cl_nv_device_attribute_query" in extensions
+    is_nvidia = has_nvidia_driver(device)
+    version = re.search(r"CUDA (\d+)\.(\d+)", device.platform.version) if is_nvidia else None
     facts = DeviceFacts(
         name=device.name.strip(),
         kind=_kind(device),
@@ -108,11 +110,17 @@ def facts_of(device: cl.Device) -> DeviceFacts:
         nvidia_sm=10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
         if is_nvidia
         else 0,
+        cuda_version=(int(version[1]), int(version[2])) if version else (0, 0),
         least_subgroup=_least_subgroup(device)
         if "cl_intel_required_subgroup_size" in extensions
         else 0,
     )
     return attrs.evolve(facts, tuning=tuning.load(facts))
+
+
+def has_nvidia_driver(device: cl.Device) -> bool:
+    """PoCL's CUDA device answers NVIDIA's queries too, but has another compiler and binaries."""
+    return device.platform.name == "NVIDIA CUDA"
 
 
 def _least_subgroup(device: cl.Device) -> int:
@@ -147,7 +155,7 @@ def _discover() -> tuple[cl.Device, ...]:
 
     def preference(device: cl.Device) -> tuple[bool, bool]:
         if _kind(device) == "gpu":
-            return False, "cl_nv_device_attribute_query" not in device.extensions
+            return False, not has_nvidia_driver(device)
         return True, "Intel" not in device.platform.name or _kind(device) != "cpu"
 
     return tuple(sorted(found, key=preference))

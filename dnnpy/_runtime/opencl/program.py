@@ -1,6 +1,7 @@
 """OpenCL's programs and kernel objects."""
 
 import ctypes
+import math
 import pickle
 import sqlite3
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from ..failures import BuildError
 from ..programs import Function, Program
 from ..verbose import warn
 from .compiler import binary_of
-from .devices import device_errors
+from .devices import device_errors, has_nvidia_driver
 
 
 class OpenClProgram(Program):
@@ -25,7 +26,7 @@ class OpenClProgram(Program):
 
     def function(self, entry: str) -> "KernelPool":
         with device_errors("creating a kernel"):
-            return KernelPool(self._program, entry)
+            return KernelPool(self._program, entry, self._device)
 
 
 class SizedKernel(NamedTuple):
@@ -39,7 +40,7 @@ class SizedKernel(NamedTuple):
 class KernelPool(Function):
     """Kernel objects for one entry point. pyopencl takes 250 µs to make one, so they are reused."""
 
-    def __init__(self, program: cl.Program, entry: str) -> None:
+    def __init__(self, program: cl.Program, entry: str, device: cl.Device) -> None:
         self._program, self._entry = program, entry
         self._spare: list[cl.Kernel] = []
         self.give_back = self._spare.append
@@ -48,10 +49,22 @@ class KernelPool(Function):
             """The one that `execute` uses, under LAUNCH_LOCK."""
         except cl.LogicError as error:
             raise BuildError(f"the driver cannot load {entry}: {error}") from None
+        self._limit = work_group_limit(self.shared, device)
+        which = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
+        sizes: Any = self.shared.get_work_group_info(which, device)
+        if (required := math.prod(sizes)) > self._limit:
+            raise BuildError(
+                f"{entry} needs work-groups of {required}, but as built it allows {self._limit}"
+            )
 
     def with_grid(
         self, global_size: Dims, local_size: Dims, buffers: int, values: int
     ) -> SizedKernel:
+        if math.prod(local_size) > self._limit:  # A kernel that requires no size works with any.
+            local_size = (
+                math.gcd(local_size[0], 1 << self._limit.bit_length() - 1),
+                *local_size[1:],
+            )
         arguments = launch_arguments(self.shared, global_size, local_size)
         return SizedKernel(self, global_size, local_size, arguments)
 
@@ -71,6 +84,13 @@ class KernelPool(Function):
         # Told that the last argument is raw bytes, pyopencl sets the arguments ten times as fast.
         kernel.set_scalar_arg_dtypes([*[None] * (kernel.num_args - 1), np.dtype("V8")])
         return kernel
+
+
+def work_group_limit(kernel: cl.Kernel, device: cl.Device) -> int:
+    """Registers can hold a kernel below the device's limit."""
+    if has_nvidia_driver(device):  # It says 256 of every kernel, and builds each for its own size.
+        return device.max_work_group_size
+    return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
 
 
 def launch_arguments(kernel: cl.Kernel, global_size: Dims, local_size: Dims) -> tuple[Any, ...]:

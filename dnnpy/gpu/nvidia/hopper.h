@@ -7,8 +7,6 @@
 #include "gpu/nvidia/ptx.h"
 
 #define SM90A "//sm90a "
-#define STRING(x) #x
-#define EXPANDED_STRING(x) STRING(x)
 
 #define release_registers(count) \
     __asm__ volatile(SM90A "setmaxnreg.dec.sync.aligned.u32 " EXPANDED_STRING(count) ";\n")
@@ -30,6 +28,13 @@ INLINE void barrier_wait(uint address, uint parity) {
                      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra WAIT;\n}"
                      :: "r"(address), "r"(parity) : "memory");
 }
+// One arrival for the thread, once its cp.async copies so far have landed.
+INLINE void arrive_after_copies(uint address) {
+    __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(address) : "memory");
+}
+#define wait_all_copies() __asm__ volatile("cp.async.wait_all;" ::: "memory")
+// The tensor cores read shared memory through another proxy than stores and cp.async write it.
+INLINE void fence_for_wgmma(void) { __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // Lets the copy engine see barriers that were just initialised.
 INLINE void publish_barriers(void) {
     __asm__ volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async;" ::: "memory");
@@ -72,6 +77,7 @@ INLINE void signal(uint address) {
                      MAP_FIELD("element_stride", 32) #axis ", 1;\n"       \
                      :: "r"(draft), "r"((uint)(extent)), "r"((uint)(box)) : "memory")
 
+#ifdef MAP_STRIDE_UNIT
 // OpenCL's host API cannot make a tensor map, so a whole warp drafts one in 128 bytes of shared
 // memory and publishes it at `map`. It describes a tensor of bytes with `extents`, of which `box`
 // is copied at a time, swizzled, with zeros for what lies outside. A fourth coordinate counts
@@ -88,9 +94,9 @@ INLINE void make_tensor_map(global void* map, local uint* draft_words, global co
         SET_MAP_AXIS(1, extents.y, box.y);
         SET_MAP_AXIS(2, extents.z, box.z);
         SET_MAP_AXIS(3, INT_MAX, 1);
-        SET_MAP_LONG("global_stride", "0, ", strides.x);
-        SET_MAP_LONG("global_stride", "1, ", strides.y);
-        SET_MAP_LONG("global_stride", "2, ", 16UL);
+        SET_MAP_LONG("global_stride", "0, ", strides.x / MAP_STRIDE_UNIT);
+        SET_MAP_LONG("global_stride", "1, ", strides.y / MAP_STRIDE_UNIT);
+        SET_MAP_LONG("global_stride", "2, ", 16UL / MAP_STRIDE_UNIT);
         SET_MAP_CONSTANT("elemtype", MAP_TYPE);
         SET_MAP_CONSTANT("interleave_layout", "0");
         SET_MAP_CONSTANT("swizzle_mode", "3");
@@ -103,6 +109,7 @@ INLINE void make_tensor_map(global void* map, local uint* draft_words, global co
                      :: "l"(map), "r"(draft) : "memory");
     sync_warp();
 }
+#endif
 
 // For the thread that copies, before it first uses a map.
 INLINE void acquire_map(global const void* map) {
@@ -132,4 +139,7 @@ INLINE uint matrix_descriptor(uint address) {
 // Keeps the compiler from moving a use of the sums across the instructions above.
 INLINE void pin(sum_t* sums, int count) {
     UNROLL for (int i = 0; i < count; i++) __asm__ volatile("" : SUM_REGISTER(sums[i]) :: "memory");
+}
+INLINE void pin_products(product_t* products, int count) {
+    UNROLL for (int i = 0; i < count; i++) __asm__ volatile("" : PRODUCT_REGISTER(products[i]) :: "memory");
 }

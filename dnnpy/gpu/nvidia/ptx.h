@@ -1,4 +1,4 @@
-// Named wrappers round the PTX instructions of sm_80 and later.
+// Named wrappers round the PTX instructions of sm_75 and later.
 //
 // A "pair" is two values of the operands' 16-bit type, HALF ("f16" or "bf16"), in one register.
 // Addresses in shared memory are 32-bit numbers.
@@ -6,6 +6,19 @@
 #define shared_address(pointer) ((uint)(size_t)(pointer))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define STRING(x) #x
+#define EXPANDED_STRING(x) STRING(x)
+
+// Past the limit on static arrays, the CUDA runtime swaps this stand-in for dynamic shared memory.
+#if DYNAMIC_SHARED
+#define SHARED_ARRAY(type, name, count, alignment)                                             \
+    uint name##_address;                                                                       \
+    __asm__("{ .shared .align 16 .b8 dynamic_shared[16]; /* %1 bytes */ mov.u32 %0, dynamic_shared; }" \
+            : "=r"(name##_address) : "n"((int)sizeof(type) * (count)));                        \
+    local type* const name = (local type*)(size_t)name##_address
+#else
+#define SHARED_ARRAY(type, name, count, alignment) local type name[count] __attribute__((aligned(alignment)))
+#endif
 
 INLINE void sync_warp(void) { __asm__ volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
 
@@ -15,6 +28,11 @@ INLINE uint uniform(uint x) {
     return x;
 }
 #define warp_index() uniform(get_local_id(0) / 32)
+
+INLINE int from_lane(int x, int lane) {
+    __asm__ volatile("shfl.sync.idx.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(x) : "r"(lane));
+    return x;
+}
 
 INLINE uint opaque(uint x) {
     __asm__("" : "+r"(x));
@@ -35,6 +53,13 @@ INLINE uint mask_and_flip(uint bits, uint mask, uint flip) {
     return out;
 }
 
+// The bytes that the four low nibbles of `selectors` choose from eight.
+INLINE uint permute(uint low, uint high, uint selectors) {
+    uint out;
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selectors));
+    return out;
+}
+
 // For data that is read once: it does not displace the activations from L1.
 INLINE uint4 load_streaming(global const void* from) {
     uint x, y, z, w;
@@ -51,10 +76,24 @@ INLINE uint4 load_coherent(global const void* from, bool exists) {
     return (uint4)(x, y, z, w);
 }
 
-// Copies `size` bytes to shared memory, and fills up to 16 with zeros.
+// The bits of an operand's element, or 0. With a branch, each load would wait for the one before.
+#ifdef ELEMENT_BYTES
+INLINE uint load_element(global const void* from, bool exists) {
+    uint bits = 0;
+    __asm__("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u" EXPANDED_STRING(src_bits) " %0, [%1]; }"
+            : "+r"(bits) : "l"(from), "r"((uint)exists));
+    return bits;
+}
+#endif
+
+// From sm_80. Copies `size` bytes to shared memory, and fills up to 16 with zeros.
 INLINE void copy_async(uint to, global const void* from, int size) {
     __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                      :: "r"(to), "l"(from), "r"(size) : "memory");
+}
+INLINE void copy_async_if(bool is_needed, uint to, global const void* from, int size) {
+    __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+                     :: "r"(to), "l"(from), "r"(size), "r"((uint)is_needed) : "memory");
 }
 #define commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
 #define wait_copies(pending) __asm__ volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory")
@@ -95,7 +134,12 @@ INLINE uint pair_fma(uint a, uint b, uint c) {
 
 INLINE uint make_pair(float low, float high) {
     uint out;
+#if NVIDIA_SM >= 80
     __asm__("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+#else
+    __asm__("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %2; cvt.rn.f16.f32 h, %1; mov.b32 %0, {l, h}; }"
+            : "=r"(out) : "f"(high), "f"(low));
+#endif
     return out;
 }
 
@@ -111,7 +155,16 @@ INLINE float2 split_pair(uint pair) {
 }
 #endif
 
+// The tensor cores add up `product_t`s. With BYTE_TOKENS those are scaled, and join the sums, after
+// each group along K. Otherwise they are the sums.
 #if SUMS_INTEGERS
+typedef int product_t;
+#define PRODUCT_REGISTER "+r"
+#else
+typedef float product_t;
+#define PRODUCT_REGISTER "+f"
+#endif
+#if SUMS_INTEGERS && !BYTE_TOKENS
 typedef int sum_t;
 typedef int4 sum_t4;
 typedef int8 sum_t8;
@@ -129,9 +182,28 @@ typedef float8 sum_t8;
 // c (16x8) += a (16 x 32 bytes) * b (32 bytes x 8). With g = lane / 4 and t = lane % 4, a lane holds
 // word t of a's rows g and g + 8, then word t + 4 of both; words t and t + 4 of b's column g; and
 // columns 2t and 2t + 1 of c's rows g and g + 8.
-INLINE void mma(sum_t c[4], uint4 a, uint b0, uint b1) {
+#define FOUR_PRODUCTS(c) PRODUCT_REGISTER(c[0]), PRODUCT_REGISTER(c[1]), PRODUCT_REGISTER(c[2]), PRODUCT_REGISTER(c[3])
+#if NVIDIA_SM >= 80
+INLINE void mma(product_t c[4], uint4 a, uint b0, uint b1) {
     __asm__("mma.sync.aligned." MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : SUM_REGISTER(c[0]), SUM_REGISTER(c[1]), SUM_REGISTER(c[2]), SUM_REGISTER(c[3])
-            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+            : FOUR_PRODUCTS(c) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
+#else
+// Turing takes 16 bytes of K at a time, and of integers only 8 rows.
+INLINE void mma_half(product_t c[4], uint2 a, uint b) {
+#if SUMS_INTEGERS
+    UNROLL for (int i = 0; i < 4; i += 2)
+        __asm__("mma.sync.aligned." MMA " {%0, %1}, {%2}, {%3}, {%0, %1};"
+                : "+r"(c[i]), "+r"(c[i + 1]) : "r"(i ? a.y : a.x), "r"(b));
+#else
+    __asm__("mma.sync.aligned." MMA " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : FOUR_PRODUCTS(c) : "r"(a.x), "r"(a.y), "r"(b));
+#endif
+}
+
+INLINE void mma(product_t c[4], uint4 a, uint b0, uint b1) {
+    mma_half(c, a.lo, b0);
+    mma_half(c, a.hi, b1);
+}
+#endif
 #endif

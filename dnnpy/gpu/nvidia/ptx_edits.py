@@ -1,5 +1,7 @@
 """Changes to compiled PTX, for what OpenCL C cannot say."""
 
+Edits = tuple[tuple[bytes, bytes], ...]
+
 SM90A = (b".target sm_90", b".target sm_90a")
 UNCOMMENT_SM90A = (b"//sm90a ", b"")
 """See hopper.h."""

@@ -14,7 +14,7 @@ def wgmma_macro(name: str, n: int, k: int, types: str, a_in_registers: bool, opt
     b, adds = count + len(inputs), count + len(inputs) + 1
     inputs += '"l"(whole_descriptor(b))', '"r"(adds)'
     registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f"SUM_REGISTER((sums)[{i}])" for i in range(count))
+    outputs = ", ".join(f"PRODUCT_REGISTER((sums)[{i}])" for i in range(count))
     return (
         f'#define {name}(sums, a, b, adds) __asm__ volatile(SM90A "{{ .reg .pred p; '
         f"setp.ne.u32 p, %{adds}, 0; wgmma.mma_async.sync.aligned.m64n{n}k{k}.{types} "

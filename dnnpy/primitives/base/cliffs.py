@@ -19,7 +19,7 @@ _FEW_ROWS = 16
 _XMX = "cl_intel_subgroup_matrix_multiply_accumulate"
 
 _FASTEST: dict[str, Callable[[str, DeviceFacts], bool]] = {
-    "nvidia": lambda name, facts: facts.nvidia_sm >= 80,
+    "nvidia": lambda name, facts: facts.nvidia_sm >= 75,
     "intel": lambda name, facts: "xmx" in name and facts.kind == "gpu" and _XMX in facts.extensions,
     "cpu": lambda name, facts: facts.kind == "cpu",
 }

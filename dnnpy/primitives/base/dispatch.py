@@ -3,13 +3,14 @@
 import enum
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import attrs
 
 from ..._codegen.kernel import Kernel, Refusal, require
-from ..._codegen.problem import Problem
+from ..._codegen.problem import GemmProblem, Problem
+from ..._codegen.tunable import winner_key
 from ..._core.device_facts import DeviceFacts
 from ..._core.errors import Unimplemented
 from .plan import main_part
@@ -57,6 +58,7 @@ class Policy:
 
 
 class _Rank(enum.IntEnum):
+    TUNED = enum.auto()
     SUITED = enum.auto()
     SLOWER = enum.auto()
     OTHER_LAYOUTS = enum.auto()
@@ -114,6 +116,13 @@ def select(kernels: Kernels, problem: Problem, policy: Policy) -> Selection:
         ranks[kernel] = _Rank.REFERENCE if kernel is kernels[-1] else rank
         if reason:
             verdicts.append(Verdict(kernel, reason, _origin_of(kernel)))
+    if resolved and (winner := _tuners_choice(ranks, resolved, facts)):
+        first = min(ranks, key=ranks.__getitem__)
+        if winner is not first:
+            reason = f"the tuning file says that {winner.name} is faster"
+            verdicts = [verdict for verdict in verdicts if verdict.kernel is not first]
+            verdicts.append(Verdict(first, reason, _origin_of(first)))
+        ranks[winner] = _Rank.TUNED
     ranked = tuple(sorted(ranks, key=ranks.__getitem__))
     runnable = tuple(kernel for kernel in ranked if ranks[kernel] != _Rank.OTHER_LAYOUTS)
     while resolved and runnable and (fault := policy.fault(kernels, runnable[0], resolved)):
@@ -154,6 +163,15 @@ def _rank(
             return _Rank.OTHER_LAYOUTS, f"with the layouts of an earlier kernel, {refusal}"
     drawback = kernel.drawback(main_part(kernel, resolved), facts)
     return (_Rank.SLOWER if drawback else _Rank.SUITED), drawback
+
+
+def _tuners_choice(
+    ranks: Mapping[Kernel[Any], _Rank], problem: Problem, facts: DeviceFacts
+) -> Kernel[Any] | None:
+    if not (facts.tuning and isinstance(problem, GemmProblem)):
+        return None
+    able = (kernel for kernel, rank in ranks.items() if rank != _Rank.OTHER_LAYOUTS)
+    return next((k for k in able if facts.tuning.get(winner_key(k, problem)) == (1,)), None)
 
 
 def named(kernels: Kernels, text: str) -> Kernels:

@@ -88,8 +88,12 @@ class Primitive:
         self._unbuildable: set[tuple[ProgramText, ...]] = set()
         binaries, origin = ({}, "") if cache_blob is None else read_blob(cache_blob)
         for lowering in () if is_lazy else settled.lowerings:
-            for variant in lowering.folded.variants():
-                self._build(lowering, variant, binaries)
+            first_tries = {each: _first_try(lowering, each) for each in lowering.folded.variants()}
+            if not binaries:
+                texts = (step.launch.text for _, steps in first_tries.values() for step in steps)
+                self._backend.programs.build_ahead(texts)
+            for variant, first_try in first_tries.items():
+                self._build(lowering, variant, binaries, *first_try)
             lowering.warn_if_slow(lowering.selection, lowering.folded)
         self._created = dict(self._built)
         if origin and not self._digests().keys() <= binaries.keys():
@@ -184,7 +188,9 @@ class Primitive:
             if actual.is_empty:
                 continue
             compiled, actual = lowering.route(actual)
-            built = self._build(lowering, compiled, {})
+            built = self._built.get(compiled) or self._build(
+                lowering, compiled, {}, *_first_try(lowering, compiled)
+            )
             if built.selection:
                 lowering.warn_if_slow(built.selection, actual)
             offsets, size = scratch_layout(built.steps, actual)
@@ -205,12 +211,16 @@ class Primitive:
             lambda seconds: descriptor._log_execution(impl, descs, seconds),
         )
 
-    def _build(self, lowering: Lowering, problem: Problem, binaries: Mapping[str, bytes]) -> Built:
-        """Compiles the best kernel that the driver will build."""
-        if built := self._built.get(problem):
-            return built
+    def _build(
+        self,
+        lowering: Lowering,
+        problem: Problem,
+        binaries: Mapping[str, bytes],
+        selection: Selection,
+        steps: list[Step],
+    ) -> Built:
+        """Compiles the best kernel that the driver will build. `steps` are the first one's."""
         cache, facts = self._backend.programs, lowering.policy.facts
-        selection = lowering.selection if problem is lowering.folded else lowering.select(problem)
         for kernel in selection.runnable:
             is_spare = kernel is not selection.runnable[0]
             if is_spare and (
@@ -219,7 +229,8 @@ class Primitive:
                 if kernel is selection.runnable[-1]:
                     raise Unimplemented(f"no kernel is left. {kernel.name}: {fault}")
                 continue
-            steps = plan(kernel, problem, facts)
+            if is_spare:
+                steps = plan(kernel, problem, facts)
             texts = tuple(step.launch.text for step in steps)
             if texts in self._unbuildable and kernel is not selection.runnable[-1]:
                 continue
@@ -240,8 +251,12 @@ class Primitive:
                 continue
             built = self._built[problem] = Built(kernel.name, steps, programs, functions, selection)
             break
-        assert built
         return built
+
+
+def _first_try(lowering: Lowering, problem: Problem) -> tuple[Selection, list[Step]]:
+    selection = lowering.selection if problem is lowering.folded else lowering.select(problem)
+    return selection, plan(selection.runnable[0], problem, lowering.policy.facts)
 
 
 def sized_launches(

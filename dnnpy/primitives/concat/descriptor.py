@@ -86,7 +86,10 @@ class ConcatDesc(Descriptor):
     def _starts(self, srcs: Sequence[MemoryDesc]) -> Dims:
         """Where each source begins along the axis, and then dst's extent."""
         extents = (src.dims[self.axis] for src in srcs)
-        return (0, *itertools.accumulate(extents, lambda *two: RUNTIME if RUNTIME in two else sum(two)))
+        return (
+            0,
+            *itertools.accumulate(extents, lambda *two: RUNTIME if RUNTIME in two else sum(two)),
+        )
 
     def _views(self, descs: Descs) -> dict[str, View]:
         srcs = self._sources(descs)

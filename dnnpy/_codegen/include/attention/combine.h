@@ -41,7 +41,7 @@ INLINE Partial merged_in_group(Partial own, const int parts, const int width, lo
     return own;
 }
 
-kernel void combine(PARAMS) {
+kernel __attribute__((reqd_work_group_size(COMBINE_PARTS * VALUE_CHUNKS, 1, 1))) void combine(PARAMS) {
     local float shared[10 * COMBINE_PARTS * VALUE_CHUNKS] __attribute__((aligned(32)));
     const uint group = get_group_id(0), item = get_local_id(0);
     const Tile tile = tile_at(ARGS, group / (uint)USED_ROWS, 0);

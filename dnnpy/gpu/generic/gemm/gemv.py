@@ -116,6 +116,7 @@ class Dot(Gemv):
     """Whole work-groups, and several of them if K is long, work on each element of dst."""
 
     name = "generic:gemm:dot"
+    is_tuner_rival = False
 
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
         count = typical_batch(problem) * problem.rows * typical(problem.n)

@@ -1,7 +1,7 @@
 // Sums the ROWS rows of src. A work-group takes COLUMNS columns; each of its SLICES lines of
 // work-items sums every SLICES-th row, and the first line adds the partial sums up in order.
 
-kernel void column_sums(PARAMS) {
+kernel __attribute__((reqd_work_group_size(COLUMNS, SLICES, 1))) void column_sums(PARAMS) {
     local real partial[SLICES][COLUMNS];
     const idx n = get_global_id(0);
     const int column = get_local_id(0), slice = get_local_id(1);

@@ -100,7 +100,9 @@ def transpose_launch(
     if not problem.copies_bits and (starts[y] % width_y or ends[y] % width_y):
         padding.append(f"(uidx){in_src[y]} >= {extents[y]}")
 
-    strides = [source.size(f"step{a}", s) if s > 1 else str(s) for a, s in enumerate(dst.desc.strides)]
+    strides = [
+        source.size(f"step{a}", s) if s > 1 else str(s) for a, s in enumerate(dst.desc.strides)
+    ]
     stored_x = size("stored_x", src.axes[x].padded)
     for macro, text in (
         ("SRC_AT", f"({source.offset('src', in_src)})"),

@@ -62,7 +62,7 @@ INLINE float4 convert_s8x4(uint word) {
     return as_float4((uint4)(insert_byte(base, biased, 0), insert_byte(base, biased, 1),
                              insert_byte(base, biased, 2), insert_byte(base, biased, 3))) - (0x1p23f + 128);
 }
-#if NVIDIA_SM >= 89
+#if CONVERTS_FP8
 #define converts_e4m3(t) (t##_type == TYPE_f8_e4m3)
 #else
 #define converts_e4m3(t) false

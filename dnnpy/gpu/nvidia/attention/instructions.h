@@ -16,13 +16,9 @@ INLINE float shuffle_xor(float x, int distance) {
 }
 
 // `high` with its lowest byte replaced by byte `index` of `word`.
-INLINE uint insert_byte(uint high, uint word, int index) {
-    uint out;
-    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(word), "r"(high), "r"(0x7650 + index));
-    return out;
-}
+#define insert_byte(high, word, index) permute(word, high, 0x7650 + (index))
 
-#if NVIDIA_SM >= 89
+#if CONVERTS_FP8
 INLINE float4 convert_e4m3x4(uint word) {
     float x, y, z, w;
     __asm__("{ .reg .b16 a, b, c, d; .reg .b32 low, high; mov.b32 {a, b}, %4; "

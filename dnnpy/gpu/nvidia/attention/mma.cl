@@ -16,7 +16,7 @@
 #define FOR_ROW_BLOCKS(m) UNROLL for (int m = 0; m < ROW_BLOCKS; m++)
 
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAMS) {
-    local uint4 shared[SHARED_CHUNKS];
+    SHARED_ARRAY(uint4, shared, SHARED_CHUNKS, 16);
     const Tile tile = tile_of_group(ARGS, get_group_id(0));
     if (!has_work(tile)) return;
     const uint thread = get_local_id(0), lane = thread % 32;

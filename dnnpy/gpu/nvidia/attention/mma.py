@@ -1,4 +1,4 @@
-"""Attention for NVIDIA GPUs from sm_80 on: one kernel file, in three sizes of tile."""
+"""Attention for NVIDIA GPUs from sm_75 on: one kernel file, in three sizes of tile."""
 
 import abc
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, product
-from ..ptx_edits import SM90A
+from .. import limits
 
 _MAX_HEAD_SIZE = 256
 _DECODE_ROWS = 16
@@ -22,8 +22,6 @@ _LONE_WARPS_PER_UNIT = 10
 """Decoding a cache that needs no conversion takes fewer."""
 _ARRAY_REGISTERS = 190
 """For accumulators and loads in flight. The rest hold fragments and addresses."""
-_SHARED_PER_UNIT = {80: 164, 87: 164, 90: 228, 100: 228}
-"""In KB. Other GPUs have 100."""
 
 
 class Tile(NamedTuple):
@@ -39,13 +37,13 @@ class Tile(NamedTuple):
     def shared_bytes(self, problem: AttentionProblem) -> int:
         return 2 * ((self.rows + self.keys) * (problem.head_size + 8) + self.keys * (problem.n + 8))
 
-    def registers(self, problem: AttentionProblem) -> int:
+    def registers(self, problem: AttentionProblem, facts: DeviceFacts) -> int:
         """An estimate of those that a thread's arrays take, set by where ptxas begins to spill."""
         scores = self.row_blocks * self.keys // 2
         count = self.row_blocks * problem.n // 2 + scores
         count += 4 * scores * ("mask" in problem.views) + scores // 2 * bool(problem.softcap)
         passes = self.keys // (4 * self.warps)
-        if not copies_async(problem):
+        if not copies_async(problem, facts):
             for view in (problem.key, problem.value):
                 words = -(-view.extents[3] // 64) * max(8, view.dtype.bits) // 4
                 count += passes * (words + 1) * (1 if view.is_aligned(3, 8) else 2)
@@ -63,7 +61,7 @@ class _MmaAttention(Kernel[AttentionProblem]):
     def tile(self, problem: AttentionProblem, facts: DeviceFacts) -> Tile:
         for tile in self.candidates(problem, facts):
             fits = tile.shared_bytes(problem) <= self.shared_limit(facts)
-            if fits and tile.registers(problem) <= _ARRAY_REGISTERS:
+            if fits and tile.registers(problem, facts) <= _ARRAY_REGISTERS:
                 return tile
         raise Refusal(f"no tile of head sizes {problem.head_size} and {problem.n} fits")
 
@@ -73,9 +71,10 @@ class _MmaAttention(Kernel[AttentionProblem]):
 
     def launches(self, problem: AttentionProblem, facts: DeviceFacts) -> list[Launch]:
         tile, half = self.tile(problem, facts), problem.query.dtype
-        shared = 1024 * _SHARED_PER_UNIT.get(facts.nvidia_sm, 100)
+        shared = limits.shared_per_unit(facts)
         is_decode = tile.rows == _DECODE_ROWS
-        warps = _LONE_WARPS_PER_UNIT if is_decode and copies_async(problem) else _WARPS_PER_UNIT
+        is_async = copies_async(problem, facts)
+        warps = _LONE_WARPS_PER_UNIT if is_decode and is_async else _WARPS_PER_UNIT
         groups = min(warps // tile.warps, shared // (tile.shared_bytes(problem) + 1024))
         tiling = Tiling(
             rows=tile.rows,
@@ -89,12 +88,11 @@ class _MmaAttention(Kernel[AttentionProblem]):
         source = tiling.source(problem, facts)
         define_operands(source, problem)
         source.define(
-            MMA=f'"m16n8k16.row.col.f32.{half}.{half}.f32"',
+            MMA=limits.mma_instruction(facts, half, half),
             ROW_BLOCKS=tile.row_blocks,
-            COPIES_ASYNC=copies_async(problem),
+            COPIES_ASYNC=is_async,
         )
-        # Only sm_90a's code may declare more than the device reports.
-        edits = (SM90A,) if tile.shared_bytes(problem) > facts.local_memory else ()
+        edits = limits.declare_shared(source, facts, tile.shared_bytes(problem))
         return tiling.launches(source, problem, facts, "gpu/nvidia/attention/mma.cl", edits)
 
 
@@ -122,25 +120,28 @@ class Mma(_MmaAttention):
 
 
 class MmaLarge(Mma):
-    """Not every driver builds it, and then `Mma` runs."""
+    """`Mma` with more shared memory than OpenCL reports, where two such work-groups fit."""
 
     name = "nvidia:sdpa:mma_large"
 
     def shared_limit(self, facts: DeviceFacts) -> int:
-        return 112 * 1024  # Two work-groups share a multiprocessor.
+        return limits.shared_limit(facts, resident=2)
 
     def check(self, problem: AttentionProblem, facts: DeviceFacts) -> None:
-        require(facts.nvidia_sm == 90, "only Hopper allows over 48 KB of static shared memory")
+        limits.require_tensor_cores(facts)
+        most = self.shared_limit(facts)
+        require(most > facts.local_memory, f"a work-group gets only {most} bytes of shared memory")
         super().check(problem, facts)
         needed = self.tile(problem, facts).shared_bytes(problem)
         require(needed > facts.local_memory, f"the best tile needs only {needed} bytes")
 
 
 def check_tensor_cores(problem: AttentionProblem, facts: DeviceFacts) -> None:
-    require(facts.nvidia_sm >= 80, "the device is not an NVIDIA GPU of sm_80 or later")
+    limits.require_tensor_cores(facts)
     check_tileable(problem, facts)
     half, views = problem.query.dtype, problem.views
     require(half in (DType.f16, DType.bf16), f"query is {half}, not f16 or bf16")
+    limits.require_tensor_cores(facts, half)
     require("query_scales" not in views, "query has scales")
     for name in ("query", "key", "value"):
         size, dtype = views[name].extents[3], views[name].dtype
@@ -159,8 +160,8 @@ def define_operands(source: Source[AttentionProblem], problem: AttentionProblem)
     source.define(HALF=f'"{half}"', IS_BF16=half == DType.bf16, RAW_SCORES=_has_raw_scores(problem))
 
 
-def copies_async(problem: AttentionProblem) -> bool:
-    return all(
+def copies_async(problem: AttentionProblem, facts: DeviceFacts) -> bool:
+    return facts.nvidia_sm >= limits.AMPERE and all(
         problem.views[name].dtype == problem.query.dtype
         and problem.views[name].is_aligned(3, 8)
         and not problem.views[name].axes[3].blocks

@@ -95,7 +95,7 @@ INLINE void mainloop(PARAMS, float* sums, Softmax softmax[2], Tile tile, uint st
 }
 
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void attention(PARAMS) {
-    local uchar shared[SHARED_BYTES] __attribute__((aligned(1024)));
+    SHARED_ARRAY(uchar, shared, SHARED_BYTES, 1024);
     const Tile tile = tile_of_group(ARGS, get_group_id(0));
     if (!has_work(tile)) return;
     const int warp = warp_index() - 4;

@@ -4,21 +4,24 @@ from ...._codegen.attention_problem import AttentionProblem
 from ...._codegen.attention_tiles import Tiling
 from ...._codegen.kernel import Kernel, Launch, require
 from ...._core.device_facts import DeviceFacts
-from .. import ptx_edits
+from ...._core.extents import ceil_div
+from .. import limits, ptx_edits
 from ..wgmma_macro import wgmma_macro
 from .mma import check_tensor_cores, copies_async, define_operands
 
 _ROWS = 128
+_STAGES = 2
 
 
 class Wgmma(Kernel[AttentionProblem]):
     name = "nvidia:sdpa:wgmma"
 
     def check(self, problem: AttentionProblem, facts: DeviceFacts) -> None:
-        require(facts.nvidia_sm == 90, f"{facts.name} is not an NVIDIA Hopper GPU (sm_90)")
+        limits.require_wgmma(facts)
         check_tensor_cores(problem, facts)
         require(
-            copies_async(problem), "key and value are not aligned, unscaled rows of query's type"
+            copies_async(problem, facts),
+            "key and value are not aligned, unscaled rows of query's type",
         )
 
     def drawback(self, problem: AttentionProblem, facts: DeviceFacts) -> str | None:
@@ -38,7 +41,10 @@ class Wgmma(Kernel[AttentionProblem]):
         )
         source = tiling.source(problem, facts)
         define_operands(source, problem)
-        source.define(STAGES=2)
+        source.define(STAGES=_STAGES)
+        key_atoms, value_atoms = (ceil_div(size, 64) for size in (problem.head_size, problem.n))
+        lines = _ROWS * key_atoms + _STAGES * keys * (key_atoms + value_atoms)
+        limits.declare_shared(source, facts, 128 * lines + 32 * _STAGES)
         types = "f32" + f".{problem.query.dtype}" * 2
         source.code(wgmma_macro("wgmma_scores", keys, 16, types, False, ", 1, 1, 0, 0"))
         source.code(wgmma_macro("wgmma_values", problem.n, 16, types, True, ", 1, 1, 1"))

@@ -40,9 +40,6 @@ INLINE void make_barriers(uint start) {
     }
 }
 
-// The tensor cores read shared memory through another proxy than the one that wrote it.
-INLINE void fence_for_wgmma(void) { __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 INLINE void await_tile(uint full, uint phase) {
     barrier_wait(full, phase);
     fence_for_wgmma();
@@ -72,7 +69,7 @@ INLINE void load_queries(PARAMS, Tile tile, local uchar* shared, uint group) {
             copy_async(tile_address(t, ring) + own_cell + pass_offset(t##_ATOMS, t##_ATOM_ROWS, pass, atom), \
                        row + 64 * atom, 16);                                                          \
     }                                                                                                 \
-    __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(full_barrier(t, ring)) : "memory");
+    arrive_after_copies(full_barrier(t, ring));
 
 INLINE void load_cache(PARAMS, Tile tile, uint start) {
     const uint thread = get_local_id(0), own_cell = swizzled(16 * thread);
@@ -84,5 +81,5 @@ INLINE void load_cache(PARAMS, Tile tile, uint start) {
         COPY_TILE(key)
         COPY_TILE(value)
     }
-    __asm__ volatile("cp.async.wait_all;" ::: "memory");
+    wait_all_copies();
 }

@@ -9,7 +9,7 @@
 //                                             in the last split's work-group, always in the same order.
 
 #include "gpu/nvidia/ptx.h"
-#if weights_bits < 16
+#if PACKED
 #include "gpu/nvidia/gemm/packed.h"
 #else
 #define BLOCKS 4
@@ -23,8 +23,12 @@
 
 #include "gpu/nvidia/gemm/quads.h"
 #include "gpu/nvidia/gemm/decode_scheduler.h"
+#if src_type == TYPE_f8_e4m3
+#include "gpu/nvidia/gemm/decode_fp8.h"
+#else
 #include "gpu/nvidia/gemm/decode_loader.h"
 #include "gpu/nvidia/gemm/decode_step.h"
+#endif
 #if SHARES_TOKENS
 #include "gpu/nvidia/gemm/decode_mainloop_shared.h"
 #else
@@ -33,7 +37,7 @@
 #include "gpu/nvidia/gemm/decode_epilogue.h"
 
 kernel __attribute__((reqd_work_group_size(SLICES * COLUMNS, 1, 1))) void decode(PARAMS) {
-    local SliceMemory shared[SLICES] __attribute__((aligned(128)));
+    SHARED_ARRAY(SliceMemory, shared, SLICES, 128);
     const Work work = find_work(ARGS);
 #if HAS_offsets
     if (work.m >= (rt.m = work.end_row)) return;

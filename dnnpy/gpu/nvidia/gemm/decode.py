@@ -7,13 +7,15 @@ from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
+from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME
 from ...._core.memory_desc import MemoryDesc
-from .. import ptx_edits
+from .. import limits, ptx_edits
 from . import decode_tiles, packed, tiles
 from .decode_tiles import DecodeTile
 
 _FEW_ROWS = 16
+_ZERO_POINTS = ("src_zero_points", "weights_zero_points")
 _HEAD_START = 1.0
 """The microseconds that wgmma takes longer to start."""
 
@@ -29,8 +31,14 @@ class MmaDecode(TunableGemm[DecodeTile]):
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
         packed.require_tensor_cores(problem, facts)
         src, weights = problem.src, problem.weights
-        require(src.dtype in packed.HALF_TYPES, f"src is {src.dtype}, not f16 or bf16")
         require(RUNTIME not in (problem.n, problem.k), "N or K is RUNTIME")
+        if src.dtype == weights.dtype == DType.f8_e4m3:
+            return _check_fp8(problem, facts)
+        require(
+            src.dtype in packed.HALF_TYPES or packed.has_byte_tokens(problem),
+            f"it does not multiply {src.dtype} by these {weights.dtype} weights",
+        )
+        limits.require_tensor_cores(facts, src.dtype)
         if weights.dtype == src.dtype:
             require(
                 weights.is_aligned(-2, 8) and problem.k % 8 == 0,
@@ -45,10 +53,10 @@ class MmaDecode(TunableGemm[DecodeTile]):
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
         if problem.rows <= _FEW_ROWS:
             return None
-        if not decode_tiles.can_share_tokens(problem, facts):
+        if not (decode_tiles.can_share_tokens(problem, facts) and limits.has_wgmma(facts)):
             return f"M={problem.rows} is above {_FEW_ROWS}: it would reread the weights"
         own = decode_tiles.single_wave_time(problem, facts)
-        tiled = tiles.ranked(tiles.WGMMA_PACKED, problem, facts, 2, facts.compute_units)
+        tiled = tiles.ranked(tiles.WGMMA_PACKED, problem, facts, 2)
         if own > min(tiled.values()) + _HEAD_START:
             return f"M={problem.rows} is too many tokens for weights of {problem.k} x {problem.n}"
         return None
@@ -58,11 +66,15 @@ class MmaDecode(TunableGemm[DecodeTile]):
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         tile = self.tile(problem, facts)
-        dtype = problem.src.dtype
+        dtype = DType.f16 if problem.src.dtype == DType.f8_e4m3 else problem.src.dtype
         source = Source(problem, facts)
         packed.define_decoder(source, problem, tile.units)
         source.define(
-            MMA=f'"m16n8k16.row.col.f32.{dtype}.{dtype}.f32"',
+            MMA=limits.mma_instruction(facts, "s8" if dtype.is_integer else dtype, dtype),
+            SCALES_SRC=not problem.k_group("src_scales"),
+            PACKED=packed.wants_packing(problem),
+            SUPERS_LAST=packed.supers_last(problem, packed.UNIT * tile.units),
+            SCALES_IN_PAIRS=decode_tiles.scales_in_pairs(problem),
             FRAGMENTS=tile.fragments,
             STRIPS=tile.strips,
             SLICES=tile.slices,
@@ -81,6 +93,16 @@ class MmaDecode(TunableGemm[DecodeTile]):
             groups = tile.groups(p.row_tiles(8 * tile.fragments), 1, p.n)
             return (groups * tile.threads,), (tile.threads,)
 
-        # Only sm_90a may declare more than 48 KB of shared memory.
-        edits = (ptx_edits.resident(tile.resident), *[ptx_edits.SM90A] * tile.shares_tokens)
+        shared = limits.declare_shared(source, facts, tile.slices * tile.slice_bytes)
+        edits = (ptx_edits.resident(tile.resident), *shared)
         return [source.launch("gpu/nvidia/gemm/decode.cl", "decode", grid, binary_edits=edits)]
+
+
+def _check_fp8(problem: GemmProblem, facts: DeviceFacts) -> None:
+    require(facts.converts_fp8, f"{facts.name} has no instruction that converts fp8")
+    is_aligned = problem.src.is_aligned(-1, 16) and problem.weights.is_aligned(-2, 16)
+    require(is_aligned and problem.k % 16 == 0, "its fp8 operands need aligned runs of 16 along K")
+    has_zero_points = any(name in problem.views for name in _ZERO_POINTS)
+    require(not (has_zero_points or problem.block_features), "its fp8 operands take only scales")
+    group = problem.k_common_group
+    require(group % 64 == 0, f"groups of {group} along K are not a multiple of 64")

@@ -13,7 +13,7 @@ typedef union {
 #define partial_at(split, r) (partials + ((split) * TOKENS + (r) * SLICES) * COLUMNS)
 #define has_result(r) ((r) * SLICES < rows)
 
-// The last split waits for the others. The launch is no larger than the device, so all of them run.
+// The last split waits for the others, which started before it.
 INLINE void add_other_splits(PARAMS, float totals[RESULTS], global uint* partials, int rows) {
     uint words[RESULTS][SPLITS], least;
     do {
@@ -40,6 +40,8 @@ INLINE float from_neighbour(float sum, int columns) {
 #else
 #define dst_column(n) n
 #endif
+
+#define outer_scale(b, token) (SCALES_SRC ? src_scales_load(b, token, 0) : 1.0f)
 
 INLINE void finish_tile(PARAMS, const float sums[FRAGMENTS][8], local SliceMemory* shared, Work work) {
     const int lane = get_local_id(0) % 32, slice = work.slice, column = work.member;
@@ -76,10 +78,10 @@ INLINE void finish_tile(PARAMS, const float sums[FRAGMENTS][8], local SliceMemor
     UNROLL for (int r = 0; r < RESULTS; r++) {
         const int token = has_result(r) ? m + r * SLICES : m;
 #ifdef GLU
-        const float scale = src_scales_load(b, token, 0);
+        const float scale = outer_scale(b, token);
         results[r] = gated_result(ARGS, totals[r] * scale, ups[r] * scale, b, token, n);
 #else
-        results[r] = result(totals[r] * src_scales_load(b, token, 0), b, token, n);
+        results[r] = result(totals[r] * outer_scale(b, token), b, token, n);
 #endif
     }
     UNROLL for (int r = 0; r < RESULTS; r++)

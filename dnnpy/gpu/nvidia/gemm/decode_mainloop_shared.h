@@ -48,8 +48,12 @@ INLINE Step take_step(const Step* arrived, uint one) {
     Step step;
     UNROLL for (int u = 0; u < UNITS; u++)
         UNROLL for (int i = 0; i < BLOCKS; i++) step.cells[u][i] = take_words(arrived->cells[u][i], 4);
-#define TAKE_QUAD(name) take_words(arrived->quads[p].name, weights_##name##_quad_words),
-    UNROLL for (int p = 0; p < SCALE_GROUPS; p++) step.quads[p] = (Quads){EACH_PARAMETER(TAKE_QUAD)};
+#define TAKE(name) step.quads[p].name = take_words(arrived->quads[p].name, weights_##name##_quad_words)
+    UNROLL for (int p = 0; p < STEP_QUADS; p++) {
+        TAKE(scales), TAKE(zero_points), TAKE(mins);
+        if (!p || !SUPERS_LAST) TAKE(super_scales), TAKE(super_mins);
+    }
+    share_supers(&step);
     return step;
 }
 

@@ -1,19 +1,34 @@
 // One warp's step of decode.cl: UNITS units of a strip, times 8 x FRAGMENTS tokens.
 //
 // GROUP_K rows share their parameters. Their sum is taken in f32 over exact integers, and scaled after.
+// sums[fragment][2r + e] belongs to column 4g + r and token 2t + e.
 
 // A min, and a zero point that is not folded, are multiplied by the sum of the activations.
 #define LEAVES_ZERO (HAS_weights_zero_points && !FOLDS_ZERO)
 #define SUMS_TOKENS (LEAVES_ZERO || weights_mins_quad_words)
 #define EACH_UNIT_OF_GROUP(p) UNROLL for (int u = p * GROUP_K / 32; u < CEIL_DIV((p + 1) * GROUP_K, 32); u++)
 
-// Each product mixes all of a unit's rows. For a group of 16, the lanes with the other 16 give zeros.
-#define tokens_of_group(tokens, p) (GROUP_K > 16 || get_local_id(0) / 2 % 2 == p % 2 ? tokens : (uint4)0)
-
+#if BYTE_TOKENS
+INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
+    UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
+        const Quads quads = step->quads[p];
+        int group[FRAGMENTS][8] = {};
+        EACH_UNIT_OF_GROUP(p)
+            UNROLL for (int pair = 0; pair < 2; pair++) {
+                const uint2 bias = (uint2)(byte_bias(zero_of(quads, 2 * pair)), byte_bias(zero_of(quads, 2 * pair + 1)));
+                const uint4 a = byte_fragment(step->cells[u][0], pair, bias);
+                UNROLL for (int o = 0; o < FRAGMENTS; o++) mma(group[o] + 4 * pair, a, tokens[u][o].x, tokens[u][o].y);
+            }
+        UNROLL for (int o = 0; o < FRAGMENTS; o++)
+            UNROLL for (int i = 0; i < 8; i++)
+                sums[o][i] += group[o][i] * step->token_scales[p][o][i % 2] * byte_scale(scale_of(quads, i / 2));
+    }
+}
+#else
 // The A operand for columns 2 * tile and 2 * tile + 1 of a lane, and words 2 * step, 2 * step + 1.
 INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, int step) {
     const int r = 2 * tile;
-#if weights_bits < 16
+#if PACKED
     const uint2 first = step ? cells[0].hi : cells[0].lo;
     const uint2 last = step ? cells[BLOCKS - 1].hi : cells[BLOCKS - 1].lo;
     return (uint4)(unpack(first.x, last.x, r, bias[r]), unpack(first.x, last.x, r + 1, bias[r + 1]),
@@ -24,7 +39,35 @@ INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, i
 #endif
 }
 
-// sums[fragment][2r + e] belongs to column 4g + r and token 2t + e.
+#if SCALES_IN_PAIRS
+// A weight times its scale is exact in 16 bits, and so is a min. Only the supers scale the sums.
+INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
+    const uint bias[4] = {zero_bias(0, 0), zero_bias(0, 1), zero_bias(0, 2), zero_bias(0, 3)};
+    float scaled[FRAGMENTS][8] = {}, mins[FRAGMENTS][8] = {};
+    UNROLL for (int u = 0; u < UNITS; u++)
+        UNROLL for (int i = 0; i < 4; i++) {
+#define PAIR_OF(name, r) make_pair(of_quads(name, step->quads[u], r), of_quads(name, step->quads[u], r))
+            const int r = i % 2 * 2;
+            const uint2 scale = (uint2)(PAIR_OF(scales, r), PAIR_OF(scales, r + 1));
+            const uint2 minimum = (uint2)(PAIR_OF(mins, r), PAIR_OF(mins, r + 1));
+            const uint4 w = fragment(step->cells[u], bias, i % 2, i / 2);
+            const uint4 a = (uint4)(pair_mul(w.x, scale.x), pair_mul(w.y, scale.y), pair_mul(w.z, scale.x), pair_mul(w.w, scale.y));
+            UNROLL for (int o = 0; o < FRAGMENTS; o++) {
+                const uint2 x = i / 2 ? tokens[u][o].hi : tokens[u][o].lo;
+                mma(scaled[o] + 2 * r, a, x.x, x.y);
+                if (weights_mins_quad_words) mma(mins[o] + 2 * r, minimum.xyxy, x.x, x.y);
+            }
+        }
+    UNROLL for (int o = 0; o < FRAGMENTS; o++)
+        UNROLL for (int i = 0; i < 8; i++) {
+            sums[o][i] += scaled[o][i] * of_quads(super_scales, step->quads[0], i / 2);
+            if (weights_mins_quad_words) sums[o][i] += mins[o][i] * of_quads(super_mins, step->quads[0], i / 2);
+        }
+}
+#else
+// Each product mixes all of a unit's rows. For a group of 16, the lanes with the other 16 give zeros.
+#define tokens_of_group(tokens, p) (GROUP_K > 16 || get_local_id(0) / 2 % 2 == p % 2 ? tokens : (uint4)0)
+
 INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
     UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
         float token_sums[FRAGMENTS][4] = {};
@@ -38,7 +81,7 @@ INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS]
             }
 #endif
         uint bias[4] = {};
-#if weights_bits < 16
+#if PACKED
         UNROLL for (int r = 0; r < 4; r++)
             bias[r] = zero_bias(FOLDS_ZERO ? zero_of(quads, r) : 0, r);
 #endif
@@ -60,3 +103,5 @@ INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS]
             }
     }
 }
+#endif
+#endif

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from ...._codegen.problem import ROW_BUCKETS, GemmProblem
 from ...._core.device_facts import DeviceFacts
+from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, ceil_div, round_up
+from .. import limits
 from . import packed, tiles
 
 _WIDEST = 8
@@ -58,6 +60,12 @@ class DecodeTile(NamedTuple):
     def threads(self) -> int:
         return 32 * self.strips * self.slices
 
+    @property
+    def slice_bytes(self) -> int:
+        """SliceMemory in decode_epilogue.h."""
+        tokens = 2 * 64 * self.units * self.shares_tokens
+        return 8 * self.fragments * max(tokens, 128 * self.strips + 16)
+
     def groups(self, batch: int, m: int, n: int) -> int:
         return batch * ceil_div(m, 8 * self.fragments) * ceil_div(n, 32 * self.strips) * self.splits
 
@@ -80,11 +88,22 @@ def single_wave_time(problem: GemmProblem, facts: DeviceFacts) -> float:
 
 
 def can_share_tokens(problem: GemmProblem, facts: DeviceFacts) -> bool:
-    """It takes more shared memory than GPUs before Hopper are known to give OpenCL."""
     src = problem.src
     is_strided = src.stride(-1) == 1 and src.stride(-2) is not None
     has_lines = is_strided and src.is_aligned(-1, 8) and problem.k % 8 == 0
-    return has_lines and facts.nvidia_sm == 90 and packed.wants_packing(problem)
+    return (
+        has_lines
+        and facts.nvidia_sm >= limits.AMPERE
+        and packed.wants_packing(problem)
+        and src.dtype.bits == 16
+    )
+
+
+def scales_in_pairs(problem: GemmProblem) -> bool:
+    """See decode_loader.h."""
+    has_half_units = problem.k_common_group % packed.UNIT != 0
+    is_exact = packed.scales_exactly(problem)
+    return has_half_units and is_exact and packed.supers_last(problem, 4 * packed.UNIT)
 
 
 def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
@@ -95,12 +114,15 @@ def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     resident = load if load <= 6 else 4
     long = tile._replace(slices=(32 - 8 * fragments) // resident, resident=resident)
     short = long._replace(slices=(40 - 8 * fragments) // resident, units=max(1, tile.units // 2))
-    if "weights_super_scales" in problem.views:  # Two levels need the registers of fewer warps.
+    if problem.src.dtype == DType.f8_e4m3:
+        short = long  # Its step is fixed.
+    elif "weights_super_scales" in problem.views or problem.k_group("src_scales"):
+        # A second scale needs the registers of fewer warps.
         long = short = long._replace(units=max(1, short.units >> _has_short_mins(problem)))
     # A lone work-group ends sooner with more warps; several want more loads in flight.
     prefers_short = load == 1 or short.units == long.units or _has_bulky_parameters(problem)
     for tile in (short, long) if prefers_short else (long, short):
-        yield _with_work_for_every_slice(problem, tile)
+        yield _fitted(problem, facts, tile)
 
 
 def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
@@ -118,9 +140,7 @@ def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     widths = (tile._replace(strips=strips) for strips in range(1, _WIDEST + 1))
     fitting = (wide for wide in widths if _load(problem, facts, wide) == 1)
     tile = next(fitting, tile._replace(strips=4, resident=max(1, warps // 8)))
-    slice_bytes = 2 * 8 * fragments * 64 * tile.units
-    slices = min(warps // (tile.strips * tile.resident), tiles.HOPPER_SHARED_BYTES // slice_bytes)
-    yield _with_work_for_every_slice(problem, tile._replace(slices=slices))
+    yield _fitted(problem, facts, tile._replace(slices=warps // (tile.strips * tile.resident)))
 
 
 def _long_step(problem: GemmProblem) -> int:
@@ -138,13 +158,15 @@ def _has_bulky_parameters(problem: GemmProblem) -> bool:
 
 
 def _has_short_mins(problem: GemmProblem) -> bool:
-    return "weights_mins" in problem.views and problem.k_common_group % packed.UNIT != 0
+    is_short = problem.k_common_group % packed.UNIT != 0 and not scales_in_pairs(problem)
+    return is_short and "weights_mins" in problem.views
 
 
-def _with_work_for_every_slice(problem: GemmProblem, tile: DecodeTile) -> DecodeTile:
-    return tile._replace(
-        slices=min(tile.slices, ceil_div(problem.k, 32 * tile.units * tile.splits))
-    )
+def _fitted(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> DecodeTile:
+    """With no more slices than have work, and than shared memory holds."""
+    busy = ceil_div(problem.k, 32 * tile.units * tile.splits)
+    fitting = limits.shared_limit(facts, tile.resident) // tile.slice_bytes
+    return tile._replace(slices=max(1, min(tile.slices, busy, fitting)))
 
 
 def _groups(problem: GemmProblem, tile: DecodeTile) -> int:
@@ -162,7 +184,7 @@ def _is_one_wave(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> 
 
 
 def _can_split(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> bool:
-    """In every call, all parts must run at once."""
+    """It pays only if, in every call, all parts can run at once."""
     if problem.is_ragged or problem.batch == RUNTIME or problem.rows >= ROW_BUCKETS[-1]:
         return False  # Nothing bounds the size of a call.
     is_long = problem.k >= 256 * tile.splits

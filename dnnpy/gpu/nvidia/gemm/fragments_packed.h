@@ -6,7 +6,7 @@
 //
 // GROUP_K rows share their parameters, which become two words a column: the scale and the
 // offset. With SCALES_IN_PAIRS these are pairs; otherwise they are floats, and the weight is rounded
-// to 16 bits only after both were applied.
+// to 16 bits only after both were applied. With BYTE_TOKENS, see packed_bytes.h.
 
 #include "gpu/nvidia/gemm/packed.h"
 
@@ -47,6 +47,34 @@ INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int 
     }
 }
 
+#if BYTE_TOKENS
+INLINE uint2 column_words(float scale, float zero, float minimum, int r) {
+    return (uint2)(as_uint(byte_scale(scale)), byte_bias(zero));
+}
+
+// This lane's k are 4t .. 4t+3 of each half of a unit.
+INLINE uint8 load_unit(uint tile, int warp, int unit) {
+    const uint lane = get_local_id(0) % 32, quad = ROWS == 2 ? lane / 4 : warp % 2 * 4 + lane / 8;
+    const uint place = warp * WARP_N / 32 * STRIP_BYTES + unit * 512 + quad * 64 + lane % 4 * 8;
+#define TWO_WORDS(at) *(local const uint2*)(size_t)(tile + swizzled(at))
+    return (uint8)(TWO_WORDS(place), TWO_WORDS(place + 32), (uint4)0);
+}
+
+INLINE uint4 dequantize(uint8 words, uint8 scales, int row, int unused) {
+    return byte_fragment(words.lo, ROWS == 2 ? row : get_local_id(0) / 4 % 2, row ? scales.s67 : scales.s45);
+}
+
+// Scales the products of the group that starts at k, and adds them to the sums.
+INLINE void add_group(PARAMS, float* sums, const int* products, uint4 scales, Work work, int k) {
+    const float4 columns = as_float4(scales);
+    const int first = work.m + get_local_id(0) % 4 * 2;
+    UNROLL for (int i = 0; i < ROWS * TILE_M / 2; i++) {
+        const float2 pair = i < TILE_M / 2 ? columns.lo : columns.hi;
+        const float token = token_scale(work.b, first + i % (TILE_M / 2) / 4 * 8 + i % 2, k);
+        sums[i] += products[i] * token * (i / 2 % 2 ? pair.y : pair.x);
+    }
+}
+#else
 // The scale and the offset of a column whose number is r modulo 4.
 INLINE uint2 column_words(float scale, float zero, float minimum, int r) {
     if (!SCALES_INSIDE) scale = 1;
@@ -75,7 +103,7 @@ INLINE uint dequantize_pair(uint first, uint last, int r, uint scale, uint offse
     const uint pair = unpack(first, last, r, offset);
     return SCALES_INSIDE ? pair_mul(pair, scale) : pair;
 #else
-    const float2 two = split_pair(unpack(first, last, r, zero_bias(0, r))) * as_float(scale) + as_float(offset);
+    const float2 two = unpack_floats(first, last, r) * as_float(scale) + as_float(offset);
     return make_pair(two.x, two.y);
 #endif
 }
@@ -90,3 +118,4 @@ INLINE uint4 dequantize(uint8 words, uint8 scales, int row, int step) {
                    dequantize_pair(first.y, last.y, 2 * row, scale.x, offset.x),
                    dequantize_pair(first.y, last.y, 2 * row + 1, scale.y, offset.y));
 }
+#endif

@@ -1,44 +1,69 @@
-"""The gemm for NVIDIA GPUs from sm_80 on."""
+"""The gemm for NVIDIA GPUs from sm_75 on."""
 
 from ...._codegen.kernel import Grid, Launch
-from ...._codegen.problem import PATCHES, GemmProblem
+from ...._codegen.problem import GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
+from .. import limits
 from . import packed, tiles
 from .operands import Operands
 from .tiled import TiledKernel, declare_tiles, stage_bytes
 from .tiles import Tile
 
-_MAX_STAGES = 5
-_THREADS = 128
+_MIN_STAGES, _MAX_STAGES = 3, 5
+_STAGES_VIA_REGISTERS = 2
 
 
 class Mma(TiledKernel):
     name = "nvidia:gemm:mma"
-    features = TiledKernel.features | {PATCHES}
     has_fp8 = False
-    groups_per_unit = 2
 
-    def shapes(self, operands: Operands) -> tiles.Shapes:
-        return tiles.MMA_PACKED if operands.is_packed else tiles.MMA_DENSE
+    def shapes(self, problem: GemmProblem, facts: DeviceFacts, operands: Operands) -> tiles.Shapes:
+        shapes = tiles.MMA_PACKED if operands.is_packed else tiles.MMA_DENSE
+        if operands.has_byte_tokens:
+            shapes = tiles.MMA_BYTES
+        if _is_via_registers(facts, operands) or problem.src.patches:
+            # Cells on their way, or patches, leave no room for the largest tiles' sums.
+            shapes = tuple(s for s in shapes if s.m * s.k_bytes <= 2**13 and s.n <= 128)
+        return tuple(s for s in shapes if _stages(problem, facts, operands, Tile(*s[:3], 1)))
 
     def gemm_launch(
         self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
     ) -> Launch:
         source = Source(problem, facts)
-        resident = self.groups_per_unit * facts.compute_units
+        resident = _resident(tile) * facts.compute_units
         work_count = declare_tiles(source, problem, operands, tile, resident)
-        sums = "s32" if problem.sums_integers else "f32"
-        types = f"{sums}.{operands.src.ptx_type}.{operands.weights.ptx_type}.{sums}"
+        types = (operands.src.ptx_type, operands.weights.ptx_type)
+        stages, threads = _stages(problem, facts, operands, tile), 256 // _resident(tile)
         source.define(
-            MMA=f'"m16n8k{32 // operands.element_bytes}.row.col.{types}"',
-            # No more than the device reports, since only Hopper is known to allow more.
-            STAGES=min(_MAX_STAGES, facts.local_memory // stage_bytes(problem, operands, tile)),
+            MMA=limits.mma_instruction(facts, *(types[::-1] if operands.is_packed else types)),
+            STAGES=stages,
+            WARPS=threads // 32,
+            VIA_REGISTERS=_is_via_registers(facts, operands),
+            GATHERS=operands.src.is_gathered,
         )
         if operands.is_packed:
             packed.declare_quads(source, problem)
+        edits = limits.declare_shared(source, facts, stages * stage_bytes(problem, operands, tile))
 
         def grid(p: GemmProblem) -> Grid:
-            return (work_count(p) * _THREADS,), (_THREADS,)
+            return (work_count(p) * threads,), (threads,)
 
-        return source.launch("gpu/nvidia/gemm/mma.cl", "mma_gemm", grid)
+        return source.launch("gpu/nvidia/gemm/mma.cl", "mma_gemm", grid, binary_edits=edits)
+
+
+def _resident(tile: Tile) -> int:
+    """A multiprocessor's registers hold eight warps."""
+    return 1 if tile.n == 256 else 2
+
+
+def _is_via_registers(facts: DeviceFacts, operands: Operands) -> bool:
+    return facts.nvidia_sm < limits.AMPERE or operands.src.is_gathered
+
+
+def _stages(problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile) -> int:
+    """0 if too few fit."""
+    fitting = limits.shared_limit(facts, _resident(tile)) // stage_bytes(problem, operands, tile)
+    if _is_via_registers(facts, operands):
+        return _STAGES_VIA_REGISTERS
+    return min(fitting, _MAX_STAGES) if fitting >= _MIN_STAGES else 0

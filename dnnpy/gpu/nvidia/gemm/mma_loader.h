@@ -1,64 +1,145 @@
-// The loader of mma.cl: `copy_stage` starts the copies of one stage, from global to shared memory.
+// The loader of mma.cl. A stage is copied in cells of 16 bytes, a part of them during each slice.
 //
 // Operands A (src) and B (weights) are lines of bytes, X_LINE_BYTES apart, with K along the line
 // unless X_TRANSPOSED. A transposed operand is staged in panels, each 128 bytes of TILE_K lines.
+// Beyond K, cells become zeros. Beyond M and N they keep what they held, which reaches only sums that
+// are dropped.
+//
+// With VIA_REGISTERS there is no cp.async, or a convolution's cells are gathered element by element
+// (GATHERS). `start_copies` then loads, and `finish_copies` stores once the slice is multiplied.
 
-// Stages `lines` lines of `width` bytes, from `from`. Of those, `real_lines` and `real_width` exist;
-// the rest become zeros.
-INLINE void copy_lines(uint to, global const uchar* from, long line_bytes, int lines, int width,
-                       int real_lines, int real_width, int panel_width) {
+typedef struct {
+    uint place;  // in the operand's part of the stage
+    global const uchar* from;
+    int size;
+    bool is_needed;
+} Cell;
+
+#define cells_of(bytes) CEIL_DIV(bytes, 16 * THREADS)
+#define A_CELLS cells_of(A_BYTES)
+#define CELLS (A_CELLS + cells_of(B_BYTES))
+#define PART_CELLS CEIL_DIV(CELLS, SLICES)
+
+// The thread's cell number i, among `lines` lines of `width` bytes: its line, its byte, and its place.
+INLINE int3 locate_cell(int i, int lines, int width, int panel_width) {
     const int across = width / 16, byte = get_local_id(0) % across * 16;
-    const int size = clamp(real_width - byte, 0, 16);
-    UNROLL for (int first = 0; first < lines; first += 128 / across) {
-        const int line = first + get_local_id(0) / across;
-        const int place = (byte / panel_width * lines + line) * panel_width + byte % panel_width;
-        if (lines * across % 128 == 0 || line < lines)
-            copy_async(to + swizzled(place), from + line * line_bytes + byte, line < real_lines ? size : 0);
-    }
+    const int own = get_local_id(0) / across, later = i * (THREADS / across);
+    const int place = (byte / panel_width * lines + own) * panel_width + byte % panel_width;
+    const bool keeps_swizzle = later * panel_width % 1024 == 0;
+    return (int3)(own + later, byte, keeps_swizzle ? swizzled(place) + later * panel_width : swizzled(place + later * panel_width));
 }
 
-// `tile` of the operand's `extent` rows or columns, from `first`, at depth k.
-INLINE void copy_dense(PARAMS, uint to, global const uchar* matrix, long line_bytes, bool transposed,
+// Of `tile` of the operand's `extent` rows or columns, from `first`, at depth k.
+INLINE Cell dense_cell(PARAMS, int i, global const uchar* matrix, long line_bytes, bool transposed,
                        int tile, int first, int extent, int k) {
-    if (transposed)
-        copy_lines(to, matrix + k * line_bytes + first * 2L, line_bytes, TILE_K, tile * 2,
-                   K - k, min(extent - first, tile) * 2, min(tile * 2, 128));
-    else
-        copy_lines(to, matrix + first * line_bytes + (long)k * ELEMENT_BYTES, line_bytes, tile, K_BYTES,
-                   extent - first, min(K - k, TILE_K) * ELEMENT_BYTES, K_BYTES);
-}
-
-INLINE void copy_src(PARAMS, uint to, Work work, int step) {
-#if src_has_gaps  // A convolution: each 16 bytes of a patch have an address of their own, or are padding.
-    const int across = K_BYTES / 16, byte = get_local_id(0) % across * 16, k = step * TILE_K + byte / ELEMENT_BYTES;
-    UNROLL for (int first = 0; first < TILE_M; first += 128 / across) {
-        const int line = first + get_local_id(0) / across;
-        const long offset = work.m + line < M && k < K ? src_offset(work.b, work.m + line, k) : -1;
-        copy_async(to + swizzled(line * K_BYTES + byte), src_ptr + max(offset, 0L), offset < 0 ? 0 : 16);
+    const bool is_whole = K % TILE_K == 0;
+    if (transposed) {
+        const int3 at = locate_cell(i, TILE_K, tile * 2, min(tile * 2, 128));
+        const int left = min(extent - first, tile) * 2 - at.y, size = extent % 8 ? min(left, 16) : 16;
+        return (Cell){at.z, matrix + first * 2L + at.y + at.x * line_bytes + k * line_bytes,
+                      is_whole || at.x < K - k ? size : 0, left > 0 && (tile * K_BYTES >= 16 * THREADS || at.x < TILE_K)};
     }
-#else
-    copy_dense(ARGS, to, A_POINTER + A_MATRIX_BYTES(work.b), A_LINE_BYTES, A_TRANSPOSED, TILE_M, work.m, M,
-               step * TILE_K);
-#endif
+    const int3 at = locate_cell(i, tile, K_BYTES, K_BYTES);
+    const int left = min(K - k, TILE_K) * ELEMENT_BYTES - at.y;
+    return (Cell){at.z, matrix + first * line_bytes + at.y + at.x * line_bytes + (long)k * ELEMENT_BYTES,
+                  is_whole ? 16 : clamp(left, 0, 16), at.x < min(extent - first, tile)};
 }
 
-INLINE void copy_weights(PARAMS, uint to, Work work, int step) {
-    const int k = step * TILE_K;
+INLINE Cell weights_cell(PARAMS, int i, Work work, int step) {
     global const uchar* weights = B_POINTER + B_MATRIX_BYTES(work.b);
 #if PACKED
-    const long strip_bytes = CEIL_DIV(K, 32) * 512L * BLOCKS;
-    copy_lines(to, weights + work.n / 32 * strip_bytes + (long)step * STRIP_BYTES, strip_bytes,
-               WARPS, STRIP_BYTES, CEIL_DIV(N - work.n, 32),
-               CEIL_DIV(min(K - k, TILE_K), 32) * 512 * BLOCKS, STRIP_BYTES);
+    const long strip_bytes = CEIL_DIV(K, 32) * 512L * BLOCKS, start = (long)step * STRIP_BYTES;
+    const int unit = (i * THREADS + get_local_id(0)) * 16, strip = unit / STRIP_BYTES, byte = unit % STRIP_BYTES;
+    return (Cell){swizzled(unit), weights + (work.n / 32 + strip) * strip_bytes + byte + start,
+                  K % TILE_K == 0 || start + byte < strip_bytes ? 16 : 0, N % TILE_N == 0 || work.n + 32 * strip < N};
 #else
-    copy_dense(ARGS, to, weights, B_LINE_BYTES, B_TRANSPOSED, TILE_N, work.n, N, k);
+    return dense_cell(ARGS, i, weights, B_LINE_BYTES, B_TRANSPOSED, TILE_N, work.n, N, step * TILE_K);
 #endif
 }
 
-INLINE void copy_stage(PARAMS, uint stage, Work work, int step) {
-    if (step < work.end_step) {
-        copy_src(ARGS, stage, work, step);
-        copy_weights(ARGS, stage + A_BYTES, work, step);
+#if src_has_gaps
+#include "_codegen/include/patches.h"
+
+typedef struct { Patch patches[A_CELLS]; } Rows;
+#define src_place(i) locate_cell(i, TILE_M, K_BYTES, K_BYTES)
+#define src_column(step) ((step) * TILE_K + src_place(0).y / ELEMENT_BYTES)
+
+INLINE Rows find_rows(PARAMS, Work work) {
+    Rows rows;
+    UNROLL for (int i = 0; i < A_CELLS; i++) rows.patches[i] = patch_at(ARGS, work.m + src_place(i).x);
+    return rows;
+}
+
+INLINE Cell src_cell(PARAMS, int i, const Rows* rows, Work work, int step) {
+    const Tap tap = tap_at(ARGS, work.b, src_column(step));
+    return (Cell){src_place(i).z, (global const uchar*)(src_ptr + patch_offset(work.b, rows->patches[i], tap)),
+                  patch_has(work.b, rows->patches[i], tap) ? 16 : 0, true};
+}
+
+INLINE uint4 gather_cell(PARAMS, int i, const Rows* rows, Work work, int step) {
+    uint words[4] = {};
+    UNROLL for (int e = 0; e < 16 / ELEMENT_BYTES; e++) {
+        const Tap tap = tap_at(ARGS, work.b, src_column(step) + e);
+        const bool exists = patch_has(work.b, rows->patches[i], tap);
+        words[e * ELEMENT_BYTES / 4] |=
+            load_element(src_ptr + patch_offset(work.b, rows->patches[i], tap), exists) << e * src_bits % 32;
     }
-    commit_copies();
+    return (uint4)(words[0], words[1], words[2], words[3]);
+}
+#else
+typedef char Rows;
+#define find_rows(params, work) 0
+#define gather_cell(params, i, rows, work, step) ((uint4)0)
+
+INLINE Cell src_cell(PARAMS, int i, const Rows* rows, Work work, int step) {
+    return dense_cell(ARGS, i, A_POINTER + A_MATRIX_BYTES(work.b), A_LINE_BYTES, A_TRANSPOSED, TILE_M, work.m, M,
+                      step * TILE_K);
+}
+#endif
+
+INLINE uint4 load_cell(global const uchar* from, int size) {
+    if (size == 16) return *(global const uint4*)from;
+    ulong2 halves = 0;
+    NO_UNROLL for (int i = size - 1; i >= 0; i--) halves = (ulong2)(halves.x << 8 | from[i], halves.y << 8 | halves.x >> 56);
+    return as_uint4(halves);
+}
+
+typedef struct {
+    uint4 words[PART_CELLS];
+    uint addresses[PART_CELLS];
+} Copies;
+
+#define EACH_CELL_OF(part) UNROLL for (int j = 0; j < PART_CELLS; j++) if (j * SLICES + (part) < CELLS)
+
+INLINE Copies start_copies(PARAMS, uint stage, const Rows* rows, Work work, int step, int part) {
+    Copies copies;
+    EACH_CELL_OF(part) {
+        const int i = j * SLICES + part;
+        const Cell cell = i < A_CELLS ? src_cell(ARGS, i, rows, work, step) : weights_cell(ARGS, i - A_CELLS, work, step);
+        const bool is_needed = cell.is_needed && step < work.end_step;
+        copies.addresses[j] = stage + (i < A_CELLS ? 0 : A_BYTES) + cell.place;
+#if VIA_REGISTERS
+        copies.words[j] = GATHERS && i < A_CELLS ? gather_cell(ARGS, i, rows, work, step)
+                                                 : load_cell(cell.from, is_needed ? cell.size : 0);
+#else
+        copy_async_if(is_needed, copies.addresses[j], cell.from, cell.size);
+#endif
+    }
+    return copies;
+}
+
+INLINE void finish_copies(const Copies* copies, int part) {
+#if VIA_REGISTERS
+    EACH_CELL_OF(part) *(local uint4*)(size_t)copies->addresses[j] = copies->words[j];
+#else
+    if (part == SLICES - 1) commit_copies();
+#endif
+}
+
+// Until the oldest stage that is on its way has arrived.
+INLINE void await_stage(void) {
+#if !VIA_REGISTERS
+    wait_copies(STAGES - 2);
+#endif
+    barrier(CLK_LOCAL_MEM_FENCE);
 }

@@ -3,11 +3,12 @@
 import attrs
 
 from ...._codegen.kernel import Refusal, require
-from ...._codegen.problem import CODEBOOK, GemmProblem
+from ...._codegen.problem import CODEBOOK, SUPER_SCALES, GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import round_up
+from .. import limits
 from . import packed
 
 _BYTES = (DType.s8, DType.u8)
@@ -32,6 +33,8 @@ class Operand:
     is_copied: bool = False
     is_dequantized: bool = False
     """Its copy has the scales and zero points applied."""
+    is_gathered: bool = False
+    """A convolution's patches, whose channels are not in aligned runs of 16 bytes."""
 
     @property
     def ptx_type(self) -> str:
@@ -57,6 +60,10 @@ class Operands:
     """The sums of each stage are scaled, as fp8's blocks of 128 allow."""
 
     @property
+    def has_byte_tokens(self) -> bool:
+        return self.is_packed and self.element_bytes == 1
+
+    @property
     def element_bytes(self) -> int:
         return self.src.dtype.bits // 8
 
@@ -74,7 +81,13 @@ def choose_operands(problem: GemmProblem, facts: DeviceFacts, has_fp8: bool) -> 
     if has_fp8 and _has_fp8_blocks(problem):
         src, weights = (_stored(problem, name, problem.views[name].dtype) for name in _NAMES)
         return Operands(src, weights, False, scales_stages=True)
+    if packed.has_byte_tokens(problem):
+        require(packed.is_packed(problem), f"weights are {problem.weights.desc.tag}: ask for 'any'")
+        return Operands(
+            _stored(problem, "src", problem.src.dtype), Operand("weights", DType.s8), True
+        )
     src_type, weights_type = _operand_types(problem, has_fp8)
+    limits.require_tensor_cores(facts, src_type)
     if packed.is_packed(problem) and problem.k_common_group % packed.SHORTEST_GROUP == 0:
         weights = Operand("weights", weights_type)
         return Operands(_operand(problem, "src", src_type, may_transpose=False), weights, True)
@@ -143,10 +156,8 @@ def _stored(problem: GemmProblem, name: str, dtype: DType, may_transpose: bool =
     """The operand's own values, with no parameter applied."""
     view, operand = problem.views[name], Operand(name, dtype)
     if view.patches:
-        run = 128 // dtype.bits
         require(view.dtype == dtype, f"src is {view.dtype}, and its patches would need converting")
-        require(view.is_aligned(-1, run), f"src's channels are not in aligned runs of {run}")
-        return operand
+        return attrs.evolve(operand, is_gathered=not view.is_aligned(-1, 128 // dtype.bits))
     if view.dtype == dtype:
         for along, across in (
             (operand.k_axis, -3 - operand.k_axis),
@@ -166,6 +177,7 @@ def declare_operands(source: Source[GemmProblem], problem: GemmProblem, operands
     for letter, operand in (("A", operands.src), ("B", operands.weights)):
         _declare(source, problem, letter, operand)
     scales_weights = not (operands.weights.is_dequantized or operands.scales_stages)
+    leaves_supers = False
     if operands.is_packed:
         scales = problem.views.get("weights_scales")
         has_levels = bool(problem.block_features - {CODEBOOK})
@@ -174,14 +186,22 @@ def declare_operands(source: Source[GemmProblem], problem: GemmProblem, operands
         plain_zero = packed.folds_zero(problem) or "weights_zero_points" not in problem.views
         in_pairs = plain_zero and (not (scales and is_inside) or scales.dtype in exact_scales)
         in_pairs &= not has_levels
+        leaves_supers = (
+            problem.block_features == {SUPER_SCALES}
+            and packed.scales_exactly(problem)
+            and not problem.k_group("weights_super_scales")
+        )
+        in_pairs |= leaves_supers
         source.define(SCALES_IN_PAIRS=in_pairs, FOLDS_ZERO=in_pairs and packed.folds_zero(problem))
         scales_weights = not is_inside
+    has_src_groups = bool(problem.k_group("src_scales"))
     source.define(
         PACKED=operands.is_packed,
         ELEMENT_BYTES=operands.element_bytes,
         SCALES_STAGES=operands.scales_stages,
-        SCALES_SRC=not (operands.src.is_dequantized or operands.scales_stages),
+        SCALES_SRC=not (operands.src.is_dequantized or operands.scales_stages or has_src_groups),
         SCALES_WEIGHTS=scales_weights,
+        SUPER_SCALES_SUMS=leaves_supers,
     )
 
 

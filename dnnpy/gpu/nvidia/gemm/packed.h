@@ -23,6 +23,9 @@
 #define IS_SIGNED (weights_type == TYPE_s4 || weights_type == TYPE_s8)
 #define TWICE(half_word) ((uint)(half_word) * 0x10001u)
 
+#if BYTE_TOKENS
+#include "gpu/nvidia/gemm/packed_bytes.h"
+#else
 // An integer written into the mantissa of 1024 (f16) or 128 (bf16) is that much above it. This is
 // the pair that, added to such a pair of column r, leaves weight - zero.
 INLINE uint zero_bias(int zero, int r) {
@@ -37,26 +40,30 @@ INLINE uint zero_bias(int zero, int r) {
 }
 
 #if HAS_weights_codebook
-// The bytes that the four low nibbles of `selectors` choose from eight.
-INLINE uint permute(uint low, uint high, uint selectors) {
-    uint out;
-    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selectors));
-    return out;
+// One look-up serves columns r and r ^ 1, which the compiler sees.
+INLINE uint look_up(uint word, int r) {
+    const uint codes = permute(word, 0, 0x3120);
+    const uint entries = (codes & TWICE(0x7777)) >> r / 2 * 16;
+    const uint halves = mask_and_flip(codes >> 1, TWICE(0x4444), TWICE(0x3210)) >> r / 2 * 16;
+    // A constant would be moved to a register anew for each use. The assembler cannot know this 1.
+    const uint one = min((uint)get_local_id(0) + 1, (uint)get_num_groups(1));
+#define PLANE(table) permute(permute(table.x * one, table.y, entries), permute(table.z * one, table.w, entries), halves)
+    return permute(PLANE((LOW_BYTES)), PLANE((HIGH_BYTES)), r % 2 ? 0x7351 : 0x6240);
 }
+#endif
 
-// The entries for columns r and r + 1 of one k, for an even r. The compiler shares the look-ups.
-INLINE uint look_up(uint codes, int r) {
-    const uint entries = codes & 0x7777, halves = mask_and_flip(codes >> 1, 0x4444, 0x3210);
-#define PLANE(table) permute(permute(table.x, table.y, entries), permute(table.z, table.w, entries), halves)
-    return permute(PLANE((LOW_BYTES)), PLANE((HIGH_BYTES)), r ? 0x7362 : 0x5140);
-}
+#define CONVERTS_WEIGHTS (weights_type == TYPE_f8_e4m3 && CONVERTS_FP8)
+#if CONVERTS_WEIGHTS
+#define widened(first, last, r) widen_e4m3(permute((r) < 2 ? first : last, 0, 0x3120) >> (r) % 2 * 16)
 #endif
 
 // Column r of one pair of k: exactly, but for a codebook's rounding. `first` and `last` are the
 // words from the unit's blocks.
 INLINE uint unpack(uint first, uint last, int r, uint bias) {
 #if HAS_weights_codebook
-    return permute(look_up(first, r & 2), look_up(first >> 16, r & 2), r % 2 ? 0x7632 : 0x5410);
+    return look_up(first, r);
+#elif CONVERTS_WEIGHTS && !IS_BF16
+    return widened(first, last, r);
 #elif weights_type == TYPE_f8_e5m2 && !IS_BF16
     return (r < 2 ? first : last) << (r % 2 ? 0 : 8) & TWICE(0xff00);
 #elif weights_type == TYPE_f8_e4m3 || weights_type == TYPE_f8_e5m2
@@ -69,9 +76,11 @@ INLINE uint unpack(uint first, uint last, int r, uint bias) {
     return pair_mul(mask_and_flip(word, TWICE(0x8000), fields), TWICE(!IS_BF16 ? 0x5c00 : is_e4m3 ? 0x7b80 : 0x7780));
 #elif weights_type == TYPE_f4_e2m1
     // Its fields, moved to their places in a 16-bit float, are the value over a power of two.
+    // A multiply makes both copies of the nibble at once, and spares the busier logic unit.
+    const uint nibbles = first >> r / 2 * 8 & TWICE(15 << r % 2 * 4);
+    if (IS_BF16) return pair_mul(nibbles * opaque(0x1040 >> r % 2 * 4) & TWICE(0x81c0), TWICE(0x7e80));
     const uint word = first << (12 - 4 * r);
-    const uint magnitude = IS_BF16 ? word >> 6 & TWICE(0x01c0) : word >> 3 & TWICE(0x0e00);
-    return pair_mul(mask_and_flip(word, TWICE(0x8000), magnitude), TWICE(IS_BF16 ? 0x7e80 : 0x7400));
+    return pair_mul(mask_and_flip(word, TWICE(0x8000), word >> 3 & TWICE(0x0e00)), TWICE(0x7400));
 #elif weights_bits == 4 && IS_BF16
     return pair_add(mask_and_flip(first >> 4 * r, TWICE(15), TWICE(0x4300 + 8 * IS_SIGNED)), bias);
 #elif weights_bits == 4
@@ -91,3 +100,13 @@ INLINE uint unpack(uint first, uint last, int r, uint bias) {
     return pair_add(mask_and_flip(word, TWICE(0xff), TWICE(0x6400 + 128 * IS_SIGNED)), bias);
 #endif
 }
+
+INLINE float2 unpack_floats(uint first, uint last, int r) {
+#if CONVERTS_WEIGHTS
+    const uint pair = widened(first, last, r);
+    return (float2)(decode_f16(pair), decode_f16(pair >> 16));
+#else
+    return split_pair(unpack(first, last, r, zero_bias(0, r)));
+#endif
+}
+#endif

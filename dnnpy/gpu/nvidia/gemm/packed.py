@@ -13,6 +13,7 @@ from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, ceil_div, round_up
 from ...._core.memory_desc import MemoryDesc, layout_of
 from ...._core.tags import AXIS_LETTERS
+from .. import limits
 
 HALF_TYPES = (DType.f16, DType.bf16)
 PACKED_TYPES = (DType.u4, DType.s4, DType.f4_e2m1, DType.u8, DType.s8, DType.f8_e4m3, DType.f8_e5m2)
@@ -28,16 +29,32 @@ UNIT = 32
 """The side of the square of weights that one warp loads at once; see packed.h."""
 SHORTEST_GROUP = UNIT // 2
 
+_EXACT_PRODUCTS = ((DType.f4_e2m1, DType.f8_e4m3), (DType.u4, DType.u4))
+"""The weights and scales of NVFP4, and of Q2_K."""
 _WEIGHT_BLOCKS = {4: "{N}{K}8{n}32{k}4{n}", 8: "{N}{K}2{n}@2.8{n}@4.32{k}2{n}@1"}
 
 
 def require_tensor_cores(problem: GemmProblem, facts: DeviceFacts) -> None:
-    require(facts.nvidia_sm >= 80, f"{facts.name} is not an NVIDIA GPU of sm_80 or later")
+    limits.require_tensor_cores(facts)
     require(not problem.uses_f64, "a tensor is f64")
 
 
 def wants_packing(problem: GemmProblem) -> bool:
-    return problem.src.dtype in HALF_TYPES and problem.weights.dtype in PACKED_TYPES
+    is_half = problem.src.dtype in HALF_TYPES and problem.weights.dtype in PACKED_TYPES
+    return is_half or has_byte_tokens(problem)
+
+
+def has_byte_tokens(problem: GemmProblem) -> bool:
+    """Whether it is W4A8 as packed_bytes.h computes it: a weight less its zero point fits s8."""
+    zero_points = problem.views.get("weights_zero_points")
+    return (
+        problem.sums_integers
+        and (problem.src.dtype.bits, problem.weights.dtype.bits) == (8, 4)
+        and problem.views.keys().isdisjoint(("src_zero_points", "src_reductions"))
+        and (zero_points is None or zero_points.dtype.bits == 4)
+        and problem.k_group("weights_scales") > 0
+        and problem.k_common_group % UNIT == 0
+    )
 
 
 def preferred_layouts(problem: GemmProblem) -> dict[str, MemoryDesc]:
@@ -82,7 +99,7 @@ def require_fusable_parameters(problem: GemmProblem) -> None:
     """What a kernel that dequantizes in its loop can apply."""
     require("src_zero_points" not in problem.views, "src has zero points")
     group = problem.k_group("src_scales")
-    require(not group, f"src scales change every {group} along K")
+    require(not group or has_byte_tokens(problem), f"src scales change every {group} along K")
     group = problem.k_common_group
     require(group % SHORTEST_GROUP == 0, f"groups of {group} along K are not a multiple of 16")
 
@@ -105,6 +122,23 @@ def folds_zero(problem: GemmProblem) -> bool:
     return zero_points is not None and zero_points.dtype == dtype and is_integer
 
 
+def scales_exactly(problem: GemmProblem) -> bool:
+    """Whether a weight times its scale, and a min, have so few bits that src's type holds them."""
+    scales, mins = (problem.views.get(f"weights_{kind}") for kind in ("scales", "mins"))
+    return (
+        scales is not None
+        and (problem.weights.dtype, scales.dtype) in _EXACT_PRODUCTS
+        and (mins is None or (mins.dtype.is_integer and mins.dtype.bits <= 8))
+        and "weights_zero_points" not in problem.views
+        and not problem.weights.codebook
+    )
+
+
+def supers_last(problem: GemmProblem, rows: int) -> bool:
+    """Whether super scales and super mins stay the same over so many rows."""
+    return all(problem.k_group(f"weights_super_{kind}") % rows == 0 for kind in ("scales", "mins"))
+
+
 def scale_groups(problem: GemmProblem, units: int) -> int:
     """Into how many runs with the same parameters `units` neighbouring units fall."""
     return units * UNIT // math.gcd(problem.k_common_group, units * UNIT)
@@ -113,7 +147,9 @@ def scale_groups(problem: GemmProblem, units: int) -> int:
 def define_decoder(source: Source[GemmProblem], problem: GemmProblem, units: int) -> None:
     """The constants of packed.h, for steps of so many units."""
     half = problem.src.dtype
-    source.define(HALF=f'"{half}"', IS_BF16=half == DType.bf16)
+    if half in HALF_TYPES:
+        source.define(HALF=f'"{half}"', IS_BF16=half == DType.bf16)
+    source.define(BYTE_TOKENS=has_byte_tokens(problem))
     source.define(SCALE_GROUPS=scale_groups(problem, units))
     if codebook := problem.weights.codebook:
         entries = np.array(codebook).astype(half.numpy).view(np.uint8)

@@ -2,12 +2,9 @@
 
 typedef struct { uint4 scales, zero_points, super_scales, mins, super_mins; } Quads;
 
-#define EACH_PARAMETER(action) \
-    action(scales) action(zero_points) action(super_scales) action(mins) action(super_mins)
-
 INLINE Quads load_quads(PARAMS, int b, int k, int n) {
-#define LOAD_QUAD(name) weights_##name##_quad(b, k, n),
-    return (Quads){EACH_PARAMETER(LOAD_QUAD)};
+#define LOAD(name) weights_##name##_quad(b, k, n)
+    return (Quads){LOAD(scales), LOAD(zero_points), LOAD(super_scales), LOAD(mins), LOAD(super_mins)};
 }
 
 #define of_quads(name, quads, r) weights_##name##_of_quad((quads).name, r)

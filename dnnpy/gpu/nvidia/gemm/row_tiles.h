@@ -3,11 +3,6 @@
 #include "_codegen/include/row_tiles.h"
 
 #if HAS_offsets
-INLINE int from_lane(int x, int lane) {
-    __asm__ volatile("shfl.sync.idx.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(x) : "r"(lane));
-    return x;
-}
-
 // The sum over this lane and those below it.
 INLINE int prefix_sum(int x, int lane) {
     UNROLL for (int step = 1; step < 32; step *= 2) {

@@ -3,7 +3,7 @@
 //
 // The word itself shows that the sum has arrived, which saves a fence and a counter: over a
 // microsecond. So a sum must never be sent as 0. Its sign is flipped, after -0 was made +0.
-// The taker spins, so all splits of a tile must be resident at once.
+// The taker spins. It is the split with the highest number, which starts last, and the others never wait.
 
 #define FLOAT_SIGN 0x80000000u
 
@@ -26,20 +26,37 @@ INLINE float take_partial(global uint* place, uint word) {
 }
 
 // For a tile's many sums, which would take longer to clear than a fence does: they pass through the
-// scratchpad, and only a word for each pair of splits through the workspace. When this returns, the
-// warp can read what the same warp of every other split wrote before it.
-#define MAX_SPLITS 8
-INLINE void meet_splits(global uint* words, uint split, uint splits) {
-    const uint other = get_local_id(0) % 32;
+// scratchpad, and the splits meet at one word of the workspace. Each then adds up a share.
+//
+// On a GPU that others use too, some splits may not start until these have left. So one that has waited
+// too long leaves its share to the last to arrive.
+#define ARRIVALS 0xffu
+#define DEPARTURE 0x100u
+#define abandoned_by(split) (0x10000u << (split))
+#ifndef PATIENCE
+#define PATIENCE 256  // In reads of the word, each about half a microsecond.
+#endif
+
+// Returns a bit for each share that the warp must finish. If there are any, it can read what the same
+// warp of every split wrote before it came here.
+INLINE uint meet_splits(global uint* place, uint split, uint splits) {
+    uint shares = 1 << split;
     sync_warp();
-    if (other < splits && other != split) {
-        global uint* own = words + split * MAX_SPLITS + other;
-        __asm__ volatile("fence.acq_rel.gpu;" ::: "memory");
-        publish_partial(words + other * MAX_SPLITS + split, 0);
+    if (get_local_id(0) % 32 == 0) {
         uint word;
-        do __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(own) : "memory");
-        while (!word);
-        take_partial(own, word);
+        __asm__ volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(word) : "l"(place) : "memory");
+        if ((++word & ARRIVALS) == splits) shares |= word / abandoned_by(0);
+        for (uint reads = 0; shares && (word & ARRIVALS) < splits; reads++) {
+            if (reads >= PATIENCE && atomic_cmpxchg(place, word, word + abandoned_by(split) + DEPARTURE) == word) shares = 0;
+            else __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(place) : "memory");
+        }
     }
     sync_warp();
+    return uniform(shares);
+}
+
+// For those that had a share. The last leaves the word zero for the next launch.
+INLINE void leave_splits(global uint* place, uint splits) {
+    if (get_local_id(0) % 32 == 0 && atomic_add(place, DEPARTURE) / DEPARTURE % 256 == splits - 1)
+        __asm__ volatile("st.relaxed.gpu.global.u32 [%0], 0;" :: "l"(place));
 }

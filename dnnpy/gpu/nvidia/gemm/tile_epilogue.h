@@ -22,9 +22,12 @@ INLINE int2 run_place(int lane, int run) {
 }
 
 // Scales that are constant along K are applied to the sums.
-#define outer_scales(width, b, m, n)                                   \
-    ((SCALES_SRC ? src_scales_load(b, m, 0) : 1.0f) *                  \
-     (SCALES_WEIGHTS ? weights_scales_load##width(b, 0, n) : (real##width)1))
+#if SUPER_SCALES_SUMS
+#define column_scales(width, b, n) weights_super_scales_load##width(b, 0, n)
+#else
+#define column_scales(width, b, n) (SCALES_WEIGHTS ? weights_scales_load##width(b, 0, n) : (real##width)1)
+#endif
+#define outer_scales(width, b, m, n) ((SCALES_SRC ? src_scales_load(b, m, 0) : 1.0f) * column_scales(width, b, n))
 
 // What a run leaves in dst.
 #ifdef GLU
@@ -77,8 +80,8 @@ INLINE void finish_runs(PARAMS, sum_t8 runs[RUNS_PER_CHUNK], Work work, int2 cor
     }
 }
 
-INLINE void add_up_splits(PARAMS, global const sum_t4* parts, Work work, int2 corner) {
-    NO_UNROLL for (int first = work.split; first < RUNS; first += RUNS_PER_CHUNK * SPLITS) {
+INLINE void add_up_splits(PARAMS, global const sum_t4* parts, Work work, int2 corner, int share) {
+    NO_UNROLL for (int first = share; first < RUNS; first += RUNS_PER_CHUNK * SPLITS) {
         sum_t8 totals[RUNS_PER_CHUNK] = {};
         NO_UNROLL for (int split = 0; split < SPLITS; split += SPLITS_AT_ONCE) {
             uint8 loaded[SPLITS_AT_ONCE][RUNS_PER_CHUNK];
@@ -152,7 +155,10 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
         }
     }
     if (work.splits > 1) {
-        meet_splits(split_k_ptr + slot * MAX_SPLITS * MAX_SPLITS, work.split, SPLITS);
-        add_up_splits(ARGS, parts, work, corner);
+        global uint* place = split_k_ptr + slot * 8;  // A sector of its own.
+        const uint shares = meet_splits(place, work.split, SPLITS);
+        NO_UNROLL for (uint left = shares; left; left &= left - 1)
+            add_up_splits(ARGS, parts, work, corner, popcount(left - 1 & ~left));
+        if (shares) leave_splits(place, SPLITS);
     }
 }

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ...._codegen.epilogue import fetching_epilogue_source
 from ...._codegen.kernel import Launch
-from ...._codegen.problem import BLOCK_FEATURES, RAGGED, GemmProblem
+from ...._codegen.problem import BLOCK_FEATURES, PATCHES, RAGGED, GemmProblem
 from ...._codegen.source import Source
 from ...._codegen.tunable import TunableGemm
 from ...._core.device_facts import DeviceFacts
@@ -19,19 +19,19 @@ from .repack import copy_launches
 from .tiles import Schedule, Tile
 
 _FEW_ROWS = 8
-_WORDS_PER_SPLIT_TILE = 8 * 8**2
-"""Up to 8 warps each meet up to 8 splits; see split_k.h."""
+_WORDS_PER_SPLIT_TILE = 8 * 8
+"""Up to 8 warps each meet the other splits in a sector of their own; see split_k.h."""
 
 
 class TiledKernel(TunableGemm[Tile]):
     fuses_glu = True
-    features = BLOCK_FEATURES | {RAGGED}
+    features = BLOCK_FEATURES | {PATCHES, RAGGED}
     has_fp8: ClassVar[bool]
-    groups_per_unit: ClassVar[int]
-    """How many work-groups share a multiprocessor."""
 
     @abc.abstractmethod
-    def shapes(self, operands: Operands) -> tiles.Shapes: ...
+    def shapes(
+        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands
+    ) -> tiles.Shapes: ...
 
     @abc.abstractmethod
     def gemm_launch(
@@ -53,9 +53,8 @@ class TiledKernel(TunableGemm[Tile]):
 
     def candidates(self, problem: GemmProblem, facts: DeviceFacts) -> Sequence[Tile]:
         operands = choose_operands(problem, facts, self.has_fp8)
-        resident = self.groups_per_unit * facts.compute_units
-        shapes = self.shapes(operands)
-        return [*tiles.ranked(shapes, problem, facts, operands.element_bytes, resident)]
+        shapes = self.shapes(problem, facts, operands)
+        return [*tiles.ranked(shapes, problem, facts, operands.element_bytes)]
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         operands = choose_operands(problem, facts, self.has_fp8)

@@ -9,8 +9,6 @@ from ...._codegen.problem import GemmProblem
 from ...._core.device_facts import DeviceFacts
 from ...._core.extents import RUNTIME, Dims, ceil_div
 
-HOPPER_SHARED_BYTES = 225 * 1024
-"""Of 227 KB, since aligning an array can take one more, and wgmma's barriers part of another."""
 _LEAST_SPLIT_BYTES = 1024
 """A shorter part of K saves less time than adding up the parts takes."""
 _READ_RATE = 23_500
@@ -39,7 +37,7 @@ class Tile(NamedTuple):
     max_splits: int
 
     def schedule(self, batch: int, m: int, n: int, k_bytes: int, resident: int) -> Schedule:
-        """Splits the tiles of a last, thin wave. All their splits must run at once."""
+        """Splits the tiles of a last, thin wave, so that all their splits run at once."""
         tiles = batch * ceil_div(m, self.m) * ceil_div(n, self.n)
         last_wave = tiles % resident
         splits = min(self.max_splits, resident // max(last_wave, 1), k_bytes // _LEAST_SPLIT_BYTES)
@@ -60,6 +58,8 @@ class Shape(NamedTuple):
     """To store its results."""
     join: float
     """To add up the parts of a split K."""
+    resident: int = 1
+    """How many such work-groups share a multiprocessor."""
 
 
 Shapes = tuple[Shape, ...]
@@ -102,25 +102,38 @@ WGMMA_DENSE = _shapes(
     finish=1.06,
     join=(1.8, 3.5),
 )
-MMA_PACKED = (
-    Shape(32, 128, 128, 3.5, 0.5, 3.0),
-    Shape(64, 128, 64, 5.5, 0.8, 3.0),
-    Shape(128, 128, 64, 9.0, 1.5, 4.0),
+WGMMA_BYTES = _shapes(
+    {
+        (64, 256): {64: 2.2, 128: 3.4},
+        (128, 256): {32: 2.2, 64: 2.6},
+        (128, 128): {96: 3.3, 128: 3.7},
+    },
+    finish=1.9,
+    join=(2.2, 1.8),
 )
-MMA_DENSE = (
-    Shape(32, 128, 64, 4.0, 0.5, 3.0),
-    Shape(64, 128, 64, 5.5, 0.8, 3.0),
-    Shape(128, 128, 64, 9.0, 1.5, 4.0),
+MMA_PACKED: Shapes = (
+    Shape(32, 128, 128, 3.5, 0.5, 3.0, 2),
+    Shape(64, 128, 64, 5.5, 0.8, 3.0, 2),
+    Shape(128, 128, 64, 9.0, 1.5, 4.0, 2),
+)
+MMA_BYTES: Shapes = (Shape(32, 128, 128, 4.5, 0.5, 3.0, 2), Shape(64, 128, 128, 7.0, 0.8, 3.0, 2))
+MMA_DENSE: Shapes = (
+    Shape(32, 128, 64, 4.0, 0.5, 3.0, 2),
+    Shape(64, 128, 64, 5.5, 0.8, 3.0, 2),
+    Shape(128, 64, 64, 5.5, 0.8, 3.0, 2),
+    Shape(128, 128, 64, 9.0, 1.5, 4.0, 2),
+    Shape(128, 128, 128, 8.5, 1.5, 4.0, 2),
+    Shape(128, 256, 64, 8.8, 2.0, 5.0),
 )
 
 
 def ranked(
-    shapes: Shapes, problem: GemmProblem, facts: DeviceFacts, element_bytes: int, resident: int
+    shapes: Shapes, problem: GemmProblem, facts: DeviceFacts, element_bytes: int
 ) -> Mapping[Tile, float]:
     """The tiles with their estimated times, fastest first."""
     batch, m, k, n = likely_extents(problem)
     reading, splits = reading_time(problem, facts), (1,) if problem.is_ragged else (1, 2, 4, 8)
-    return _ranked(shapes, splits, batch, m, n, k * element_bytes, resident, reading)
+    return _ranked(shapes, splits, batch, m, n, k * element_bytes, facts.compute_units, reading)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,11 +144,12 @@ def _ranked(
     m: int,
     n: int,
     k_bytes: int,
-    resident: int,
+    units: int,
     reading: float,
 ) -> Mapping[Tile, float]:
     times: dict[tuple[Shape, Schedule], tuple[float, Tile]] = {}
     for shape in shapes:
+        resident = shape.resident * units
         for max_splits in splits:
             tile = Tile(shape.m, shape.n, shape.k_bytes, max_splits)
             schedule = tile.schedule(batch, m, n, k_bytes, resident)

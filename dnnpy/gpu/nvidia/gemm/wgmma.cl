@@ -5,6 +5,7 @@
 //                                                    |    `full` and `empty` barriers guard each
 //    warps 4..     GROUPS warpgroups multiply     <--+    and then finish the tile (tile_epilogue.h)
 //
+// For a convolution, all four of the first warps copy src (wgmma_patches.h).
 // Dense: each warpgroup takes 64 rows of the tile; both operands come from shared memory.
 // PACKED: each takes 64 or 128 columns, and dequantizes them into registers while its last wgmma runs.
 
@@ -36,6 +37,9 @@
 #if GATHERS_ROUNDS
 #define FILLING_REGISTERS 120
 #define SUMMING_REGISTERS 192
+#elif src_has_gaps
+#define FILLING_REGISTERS 72
+#define SUMMING_REGISTERS 216
 #elif RAGGED_SCALES || (HAS_offsets && PACKED)
 #define FILLING_REGISTERS 56
 #define SUMMING_REGISTERS 224
@@ -46,13 +50,16 @@
 
 #include "gpu/nvidia/gemm/wgmma_pipeline.h"
 #include "gpu/nvidia/gemm/wgmma_loader.h"
+#if src_has_gaps
+#include "gpu/nvidia/gemm/wgmma_patches.h"
+#endif
 #include "gpu/nvidia/gemm/wgmma_mainloop.h"
 
 // The first four of the warps that will multiply make a tensor map each, and one the barriers too.
 INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int warp) {
     if (warp == WARPS - 1 && get_local_id(0) % 32 < STAGES) {
         const Ring mine = {ring.start, get_local_id(0) % 32, 0};
-        barrier_init(full_barrier(mine), SCALE_BYTES ? 2 : 1);
+        barrier_init(full_barrier(mine), SCALE_BYTES ? 2 : src_has_gaps ? 129 : 1);
         barrier_init(empty_barrier(mine), WARPS);
         publish_barriers();
     }
@@ -70,7 +77,7 @@ INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
 }
 
 kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_gemm(PARAMS) {
-    local uchar stages[STAGES * STAGE_BYTES + WARPS * 4096 + STAGES * 16] __attribute__((aligned(1024)));
+    SHARED_ARRAY(uchar, stages, STAGES * STAGE_BYTES + WARPS * 4096 + STAGES * 16, 1024);
     const int warp = warp_index();
     // Without `uniform`, the compiler works the address out in every stage, from a slow special register.
     Ring ring = {uniform(shared_address(stages)), 0, 0};
@@ -83,7 +90,11 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
 #if GROUPS > 1
         release_registers(FILLING_REGISTERS);
 #endif
+#if src_has_gaps
+        copy_patches(ARGS, ring, maps);
+#else
         if (warp == 0) copy_operands(ARGS, ring, maps);
+#endif
 #if PACKED && HAS_SCALES
         else prepare_scales(ARGS, ring, warp - 1);
 #endif

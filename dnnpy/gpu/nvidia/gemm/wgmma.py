@@ -6,10 +6,10 @@ from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import round_up
-from .. import ptx_edits
+from .. import limits, ptx_edits
 from ..wgmma_macro import wgmma_macro
 from . import packed, tiles
-from .operands import Operands
+from .operands import Operands, choose_operands
 from .tiled import TiledKernel, declare_tiles, stage_bytes
 from .tiles import Tile
 
@@ -18,18 +18,30 @@ _STAGING_BYTES = 4 * 4096
 _MIN_STAGES = 3
 """See `prepare_scales` in wgmma_loader.h."""
 _MAX_STAGES = 16
+_BARRIER_BYTES = 16 * _MAX_STAGES
 
 
 class Wgmma(TiledKernel):
     name = "nvidia:gemm:wgmma"
     has_fp8 = True
-    groups_per_unit = 1
 
     def check(self, problem: GemmProblem, facts: DeviceFacts) -> None:
-        require(facts.nvidia_sm == 90, f"{facts.name} is not an NVIDIA Hopper GPU (sm_90)")
-        super().check(problem, facts)
+        limits.require_wgmma(facts)
+        require(limits.has_wgmma(facts), f"driver {facts.driver} cannot make tensor maps; 545 can")
+        operands = choose_operands(problem, facts, self.has_fp8)
+        if problem.src.patches:
+            require(
+                not operands.src.is_gathered, "src's channels are not in aligned runs of 16 bytes"
+            )
+            is_plain = not (operands.is_packed or operands.is_fp8 or operands.element_bytes == 4)
+            require(
+                is_plain,
+                f"it takes no {problem.src.dtype} patches with {problem.weights.dtype} weights",
+            )
 
-    def shapes(self, operands: Operands) -> tiles.Shapes:
+    def shapes(self, problem: GemmProblem, facts: DeviceFacts, operands: Operands) -> tiles.Shapes:
+        if operands.has_byte_tokens:
+            return tiles.WGMMA_BYTES
         if operands.scales_stages:  # A product must not straddle two blocks of the weights' scales.
             return tuple(shape for shape in tiles.WGMMA_DENSE if shape.n != 192)
         return tiles.WGMMA_PACKED if operands.is_packed else tiles.WGMMA_DENSE
@@ -38,12 +50,15 @@ class Wgmma(TiledKernel):
         self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
     ) -> Launch:
         groups = min(2, (tile.n if operands.is_packed else tile.m) // 64)
-        if _stages(problem, operands, tile, groups) < _MIN_STAGES:
+        if _stages(problem, facts, operands, tile, groups) < _MIN_STAGES:
             tile = tile._replace(k_bytes=tile.k_bytes // 2)
         resident = facts.compute_units
         source = Source(problem, facts)
         work_count = declare_tiles(source, problem, operands, tile, resident)
-        source.define(GROUPS=groups, STAGES=_stages(problem, operands, tile, groups))
+        # The assemblers of CUDA 12.3 and 12.4 take a map's strides in units of 16 bytes.
+        source.define(MAP_STRIDE_UNIT=16 if facts.cuda_version < (12, 5) else 1)
+        source.define(GROUPS=groups, STAGES=_stages(problem, facts, operands, tile, groups))
+        limits.declare_shared(source, facts, limits.shared_limit(facts))
         source.scratch("maps", DType.u8, lambda _: 512 * resident + 128)
         promotes = _promotes(problem, operands)
         width = tile.m if operands.is_packed else tile.n
@@ -62,12 +77,14 @@ class Wgmma(TiledKernel):
         )
 
 
-def _stages(problem: GemmProblem, operands: Operands, tile: Tile, groups: int) -> int:
+def _stages(
+    problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile, groups: int
+) -> int:
     stage = stage_bytes(problem, operands, tile)
     if operands.is_packed:
-        units = tile.k_bytes // 2 // packed.UNIT
+        units = tile.k_bytes // operands.element_bytes // packed.UNIT
         stage += 8 * tile.n * packed.scale_groups(problem, units)
-    room = tiles.HOPPER_SHARED_BYTES - groups * _STAGING_BYTES
+    room = limits.shared_limit(facts) - _BARRIER_BYTES - groups * _STAGING_BYTES
     return min(_MAX_STAGES, room // round_up(stage, 1024))
 
 
@@ -79,7 +96,8 @@ def _wgmma_macro(problem: GemmProblem, operands: Operands, width: int) -> str:
     a, b = operands.src, operands.weights
     options = "" if problem.sums_integers else ", 1, 1"
     if operands.is_packed:
-        options += ", 0"
+        a, b = b, a
+        options += ", 0" * (not operands.has_byte_tokens)
     elif a.dtype.bits == 16:
         options += f", {a.is_transposed:d}, {b.is_transposed:d}"
     types = f"{'s32' if problem.sums_integers else 'f32'}.{a.ptx_type}.{b.ptx_type}"

@@ -29,7 +29,7 @@ INLINE void make_map(PARAMS, global uchar* maps, local uint* draft, int which) {
     const int rows = which == A_MAP ? TILE_M : copied_rows((TILES_M - 1) * TILE_M);
     const int columns = which == B_MAP ? TILE_N : copied_columns((TILES_N - 1) * TILE_N);
     if (which % 2 == A_MAP) {
-        if (which == a_map(rows))
+        if (which == a_map(rows) && !src_has_gaps)
             make_dense_map(maps + 128 * which, draft, A_POINTER, A_TRANSPOSED, M, K, A_LINE_BYTES, rows);
     } else if (which == b_map(columns)) {
 #if PACKED

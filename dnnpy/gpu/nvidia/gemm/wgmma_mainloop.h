@@ -3,12 +3,49 @@
 // `multiply_stage` may return while its last wgmmas still run. `previous` is the empty barrier of the
 // stage before, or 0, and is signalled once that stage has been read.
 
-#if PACKED
+#if BYTE_TOKENS
+#define GROUP_UNITS (GROUP_K / 32)
+typedef struct {
+    uint4 weights[GROUP_UNITS];
+    uint8 scales;
+} Group;
+
+INLINE Group load_group(Ring ring, int warp, int group) {
+    Group loaded = {.scales = load_scales(stage_scales(ring), group, warp)};
+    UNROLL for (int u = 0; u < GROUP_UNITS; u++) {
+        const uint8 words = load_unit(stage_address(ring) + A_BYTES, warp, group * GROUP_UNITS + u);
+        const uint4 w = loaded.weights[u] = dequantize(words, loaded.scales, 0, 0);
+        __asm__ volatile("" :: "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w));
+    }
+    return loaded;
+}
+
+// While one warpgroup scales a group's products, the tensor cores work for the other.
+INLINE void multiply_stage(PARAMS, sum_t* sums, product_t* part, Ring ring, Work work, int warp, int step, uint previous) {
+    const uint tokens = matrix_descriptor(stage_address(ring));
+    if (previous) signal(previous);
+    barrier_wait(full_barrier(ring), ring.phase);
+    Group next = load_group(ring, warp, 0);
+    UNROLL for (int group = 0; group < SCALE_GROUPS; group++) {
+        const Group present = next;
+        wgmma_fence();
+        UNROLL for (int u = 0; u < GROUP_UNITS; u++) {
+            const int byte = group * GROUP_K + 32 * u;
+            wgmma(part, present.weights[u], tokens + (byte / 128 * TILE_M * 128 + byte % 128) / 16, (uint)(u > 0));
+        }
+        wgmma_commit();
+        if (group + 1 < SCALE_GROUPS) next = load_group(ring, warp, group + 1);
+        wgmma_wait(0);
+        pin_products(part, TILE_M / 2);
+        add_group(ARGS, sums, part, present.scales.lo, work, step * TILE_K + group * GROUP_K);
+    }
+}
+#elif PACKED
 // How many units are multiplied in one group of wgmmas. A stage needs two groups at least, since the
 // registers of one are being read while the next is dequantized.
 #define BURST (ROWS == 1 && UNITS >= 4 ? 2 : 1)
 
-INLINE void multiply_stage(sum_t* sums, sum_t* unused, Ring ring, int warp, uint previous, float4 unscaled) {
+INLINE void multiply_stage(PARAMS, sum_t* sums, sum_t* unused, Ring ring, Work work, int warp, int step, uint previous) {
     const uint tokens = matrix_descriptor(stage_address(ring));
     barrier_wait(full_barrier(ring), ring.phase);
     uint8 words[UNITS], scales;
@@ -43,9 +80,22 @@ INLINE void start_products(sum_t* sums, uint a, uint b, int n, bool adds) {
     wgmma_commit();
 }
 
+INLINE float4 stage_factors(PARAMS, Work work, int warp, int step) {
+#if SCALES_STAGES
+    const int k = step * TILE_K, m = work.m + 16 * warp + get_local_id(0) % 32 / 4;
+#define ROW_SCALE(m) src_scales_load(work.b, min(m, M - 1), k)
+#define COLUMN_SCALE(n) weights_scales_load(work.b, k, min(n, N - 1))
+    const float2 rows = (float2)(ROW_SCALE(m), ROW_SCALE(m + 8));
+    return (float4)(rows * COLUMN_SCALE(work.n), rows * COLUMN_SCALE(work.n + 128));
+#else
+    return 1;
+#endif
+}
+
 // The fp8 tensor cores keep about 14 bits of a sum. With PROMOTES they sum only one stage, in `part`,
 // and f32 adds up the stages, times `factors`: for this lane's two rows, in each 128 columns.
-INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint previous, float4 factors) {
+INLINE void multiply_stage(PARAMS, sum_t* sums, sum_t* part, Ring ring, Work work, int warp, int step, uint previous) {
+    const float4 factors = stage_factors(ARGS, work, warp, step);
     const uint a = matrix_descriptor(stage_address(ring) + warp / 4 * 64 * 128);
     const uint b = matrix_descriptor(stage_address(ring) + A_BYTES);
 #if PROMOTES
@@ -63,6 +113,7 @@ INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint p
     }
 #else
     barrier_wait(full_barrier(ring), ring.phase);
+    if (src_has_gaps) fence_for_wgmma();
     start_products(sums, a, b, 0, true);
     wgmma_wait(1);
     if (previous) signal(previous);
@@ -70,29 +121,21 @@ INLINE void multiply_stage(sum_t* sums, sum_t* part, Ring ring, int warp, uint p
 }
 #endif
 
-INLINE float4 stage_factors(PARAMS, Work work, int warp, int step) {
-#if SCALES_STAGES
-    const int k = step * TILE_K, m = work.m + 16 * warp + get_local_id(0) % 32 / 4;
-#define ROW_SCALE(m) src_scales_load(work.b, min(m, M - 1), k)
-#define COLUMN_SCALE(n) weights_scales_load(work.b, k, min(n, N - 1))
-    const float2 rows = (float2)(ROW_SCALE(m), ROW_SCALE(m + 8));
-    return (float4)(rows * COLUMN_SCALE(work.n), rows * COLUMN_SCALE(work.n + 128));
-#else
-    return 1;
-#endif
-}
-
 INLINE void mainloop(PARAMS, sum_t* sums, Ring* ring, Work work, int warp) {
-    sum_t part[WGMMA_N / 2] = {};
+    product_t part[WGMMA_N / 2] = {};
     pin(sums, SUM_COUNT);
     uint previous = 0;
     int step = work.first_step;
     NO_UNROLL do {
-        multiply_stage(sums, part, *ring, warp, previous, stage_factors(ARGS, work, warp, step));
+        multiply_stage(ARGS, sums, part, *ring, work, warp, step, previous);
         previous = empty_barrier(*ring);
         advance(ring);
     } while (++step < work.end_step);
     wgmma_wait(0);
     pin(sums, SUM_COUNT);
     signal(previous);
+#if BYTE_TOKENS || PROMOTES
+    // Otherwise the assembler moves every sum, in every stage, to where the epilogue wants it.
+    UNROLL for (int i = 0; i < SUM_COUNT; i++) sums[i] += 0;
+#endif
 }

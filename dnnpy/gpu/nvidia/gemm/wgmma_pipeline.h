@@ -9,5 +9,5 @@
 // The warps that fill the ring find their first work before they wait for the maps and barriers.
 INLINE void await_setup(void) {
     sync_warp();
-    __asm__ volatile("bar.sync 1, %0;" :: "n"(32 * (WARPS + (SCALE_BYTES ? 4 : 1))) : "memory");
+    __asm__ volatile("bar.sync 1, %0;" :: "n"(32 * (WARPS + (SCALE_BYTES || src_has_gaps ? 4 : 1))) : "memory");
 }

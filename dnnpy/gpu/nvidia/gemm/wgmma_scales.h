@@ -16,7 +16,8 @@
 // The scale and the offset, in turn, of columns n .. n+7 at row k.
 INLINE uint16 find_scales(PARAMS, int b, int k, int n) {
     k = min(k, K - 1);
-    const float8 scale = SCALES_INSIDE ? EIGHT_OF(weights_group_scale, b, k, n) : (float8)1;
+    const float8 scale = SUPER_SCALES_SUMS ? EIGHT_OF(weights_scales_load, b, k, n)
+                       : SCALES_INSIDE ? EIGHT_OF(weights_group_scale, b, k, n) : (float8)1;
     const float8 zero = EIGHT_OF(weights_zero_points_load, b, k, n), minimum = EIGHT_OF(weights_group_min, b, k, n);
 #define WORDS(i) column_words(scale.s##i, zero.s##i, minimum.s##i, i % 4)
     return (uint16)(WORDS(0), WORDS(1), WORDS(2), WORDS(3), WORDS(4), WORDS(5), WORDS(6), WORDS(7));
@@ -32,8 +33,9 @@ INLINE void store_scales(local uchar* scales, int group, int column, uint16 word
 
 // As `dequantize` takes them.
 INLINE uint8 load_scales(local const uchar* scales, int group, int warp) {
-    if (!HAS_SCALES)
-        return (uint8)((uint4)0, zero_bias(0, 0), zero_bias(0, 1), zero_bias(0, 2), zero_bias(0, 3));
+#if !HAS_SCALES
+    return (uint8)((uint4)0, zero_bias(0, 0), zero_bias(0, 1), zero_bias(0, 2), zero_bias(0, 3));
+#endif
     const int at = group * TILE_N / ROWS + warp * 8 + get_local_id(0) % 32 / 4;
 #if ROWS == 2
     local const uint4* from = (local const uint4*)scales + at;
