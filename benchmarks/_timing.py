@@ -85,6 +85,17 @@ def time_host_paced(stream, calls, count=200):
     return (time.perf_counter() - start) / count * 1e6
 
 
+def time_on_host(run):
+    """The median time of a call that blocks."""
+    samples = []
+    time.sleep(0.1)  # For the last side's threads to stop spinning.
+    while len(samples) < 3 or sum(samples) < 0.2:
+        start = time.perf_counter()
+        run()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples) * 1e6
+
+
 def time_torch(calls, repeats=5):
     """The median device time of one call. `calls` take no argument."""
     import torch

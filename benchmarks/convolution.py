@@ -9,10 +9,9 @@ Both sides are channels-last. torch gets no bias and no relu to compute, since i
 import argparse
 import functools
 import statistics
-import time
 
 import torch
-from _timing import time_torch
+from _timing import time_on_host, time_torch
 
 import dnnpy as dnn
 
@@ -27,16 +26,6 @@ LAYERS = {
     "depthwise, 144 at 56": (144, 144, 56, 3, 1, 144),
 }
 """Inputs, outputs, the image's side, the kernel's, the stride and the groups."""
-
-
-def cpu_time(calls):
-    samples = []
-    time.sleep(0.05)  # For the last side's threads to stop spinning.
-    while sum(samples) < 0.2:
-        start = time.perf_counter()
-        calls[0]()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) * 1e6
 
 
 def measure(engine, inputs, outputs, side, kernel, stride, groups):
@@ -70,7 +59,7 @@ def measure(engine, inputs, outputs, side, kernel, stride, groups):
     error = ((dst[-1:] - exact).abs() / (exact + exact.std())).max()
     if not error < (2**-7 if on_gpu else 2**-16):
         raise SystemExit(f"{pd} is wrong by {error:.2g} of a typical value")
-    timer = time_torch if on_gpu else cpu_time
+    timer = time_torch if on_gpu else lambda calls: time_on_host(*calls)
     own, theirs = zip(*((timer([ours]), timer([peer])) for _ in range(3)), strict=True)
     return pd.impl, statistics.median(own), statistics.median(theirs)
 

@@ -12,14 +12,12 @@ import copy
 import functools
 import io
 import runpy
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from _timing import time_torch
+from _timing import time_on_host, time_torch
 from torch.nn.utils import fuse_conv_bn_eval
 from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -71,16 +69,6 @@ def our_side(net, images):
     if net.engine.kind == "gpu":
         return logits, lambda: time_torch([on_torch_stream])
     return logits, lambda: time_on_host(lambda: net.step(net.stream).wait())
-
-
-def time_on_host(run):
-    samples = []
-    time.sleep(0.1)  # For the last side's threads to stop spinning.
-    while len(samples) < 3 or sum(samples) < 0.2:
-        start = time.perf_counter()
-        run()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) * 1e6
 
 
 def race(stream, model, checkpoint, batch, rounds):

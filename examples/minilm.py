@@ -2,7 +2,7 @@
 
     python examples/minilm.py "A man is eating." "Someone has lunch." "The train is late."
 
-docs/guides/encoders.md walks through this file.
+docs/guides/resnet-and-minilm.md walks through this file.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python examples/resnet.py cat.jpg dog.png --dtype s8
 
-docs/guides/resnet.md walks through this file.
+docs/guides/resnet-and-minilm.md walks through this file.
 """
 
 import argparse

@@ -29,7 +29,6 @@ def _is_x86(facts: DeviceFacts) -> bool:
 
 
 RUN_ON: dict[str, Callable[[DeviceFacts], bool]] = {
-    "nvidia": lambda facts: facts.nvidia_sm == 90,
     "intel": lambda facts: _is_x86(facts) and "Intel" in facts.platform,
     "cpu": _is_x86,
     "generic": lambda facts: _is_x86(facts) or facts.nvidia_sm == 90,

@@ -1,5 +1,7 @@
 """The values of the NVIDIA gemm kernels, on a real GPU or a simulated one; see conftest.py."""
 
+import warnings
+
 import attrs
 import numpy as np
 import pytest
@@ -96,6 +98,16 @@ def test_grouped(nvidia, rng, name):
     pd = dnn.GroupedMatmulDesc(nvidia.engine, **problem)
     assert pd.impl.startswith("nvidia")
     check_grouped(pd, nvidia, rng, sizes)
+
+
+@pytest.mark.sampled(25)
+@pytest.mark.parametrize("name", [*CASES, *LAYERS])
+def test_the_first_use_check_passes_a_right_kernel(nvidia, monkeypatch, name):
+    kind, arguments = LAYERS.get(name) or (dnn.MatmulDesc, CASES[name])
+    unchecked = kind(nvidia.engine, **arguments).impl
+    monkeypatch.setenv("DNNPY_CHECK_KERNELS", "all")
+    with warnings.catch_warnings(action="error", category=dnn.KernelCheckWarning):
+        assert kind(nvidia.engine, **arguments).impl == unchecked
 
 
 @pytest.mark.sampled(15)

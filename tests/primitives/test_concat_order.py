@@ -1,9 +1,12 @@
+import re
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from concat_harness import sources
+from convolution_harness import CONV, DECONV, by_torch, problem
 from harness import assert_within, dequantized, gemm_error, random_arguments
 
 import dnnpy as dnn
@@ -253,5 +256,39 @@ def test_bad_arguments_are_named(engine):
 def test_the_example_gets_one_result_in_both_orders(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/concat_order.py"), run_name="__main__")
     output = capsys.readouterr().out
-    assert "[13, 1024] become [1024, 13]" in output
-    assert output.count("equals numpy's: True") == 2
+    assert "[112, 288, 64, 64]" in output and "[288, 64, 64, 112]" in output
+    assert int(re.search(r"of (\d+) values, are equal: True", output)[1]) > 50
+
+
+@pytest.mark.parametrize(("kind", "groups"), [(CONV, None), (CONV, 1), (DECONV, None)])
+def test_real_convolutions_give_torchs_result_through_pooling(stream, rng, kind, groups):
+    engine, scales = stream.engine, {"weights": Quant(0b11 if groups else 0b1)}
+    concat = concat_of(engine, (5, 32), "s8", plane=(4, 4))
+    joined = concat.args["dst"]
+    _, arguments = problem(
+        kind, 2, (37, 6), (4, 4), (3, 3), "s8:s8:f32", "aBcd16b:any:any",
+        groups=groups, padding=1, scales=scales,
+    )  # fmt: skip
+    pd = kind(engine, **arguments)
+    pool = dnn.PoolingDesc(engine, "max", joined, joined, kernel=3, padding=1)
+    layer = Convolution(pd)
+    better = dnn.ConcatOrder(concat, [Pooling([layer], pool.attr)])
+    assert better.order == (1, 0)
+
+    arrays = [whole_numbers(rng, src.dims) for src in concat.srcs]
+    values = {name: whole_numbers(rng, d.dims) for name, d in pd.args.items() if "weights" in name}
+    constants = {
+        name: dnn.Memory.from_numpy(engine, x, pd.args[name]) for name, x in values.items()
+    }
+    x = result_of(pool, stream, src=concatenated(better.concat, stream, arrays, better.order))
+    result = result_of(pd, stream, src=x, **better.permute(layer, **constants)).numpy()
+    maxima = torch.max_pool2d(torch.tensor(np.concatenate(arrays, 1)), 3, 1, 1).numpy()
+    weights = values["weights"] * values["weights_scales"]
+    np.testing.assert_array_equal(result, by_torch(kind, maxima, weights, result.shape, arguments))
+
+
+def test_a_real_convolution_in_groups_keeps_the_order(engine):
+    pd = CONV(engine, **problem(CONV, 2, (20, 4), (2, 2), (1, 1), "f16:f16:f16", groups=2)[1])
+    assert "in 2 groups" in dnn.ConcatOrder(concat_of(engine, (8, 32)), [Convolution(pd)]).reason
+    with pytest.raises(dnn.InvalidArguments, match="its own attr and groups"):
+        Convolution(pd, groups=2)

@@ -106,11 +106,11 @@ def cpu(platform, *features):
 @pytest.mark.parametrize(
     ("facts", "families"),
     [
-        (ptxas.nvidia_facts(90), {"nvidia", "generic"}),
+        (ptxas.nvidia_facts(90), {"generic"}),
         (ptxas.nvidia_facts(80), set()),
         (DeviceFacts(name="Arc", kind="gpu", platform="Intel(R) OpenCL Graphics"), set()),
         (cpu("Intel(R) OpenCL", "GenuineIntel"), {"cpu", "intel", "generic"}),
-        (cpu("Intel(R) OpenCL", "GenuineIntel", "amx_int8"), {"intel", "generic"}),
+        (cpu("Intel(R) OpenCL", "GenuineIntel", "amx_int8"), {"cpu", "intel", "generic"}),
         (cpu("Portable Computing Language", "AuthenticAMD"), {"cpu", "generic"}),
         (cpu("Portable Computing Language"), set()),
     ],

@@ -9,11 +9,12 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 import pytest
+from harness import check_matmul
 from runtime_harness import arguments, matmul_desc, product_of_ones, run_python
 
 import dnnpy as dnn
 from dnnpy.__main__ import main
-from dnnpy._runtime.opencl import devices
+from dnnpy._runtime.opencl import devices, program
 
 GPU, CPU = cl.device_type.GPU, cl.device_type.CPU
 
@@ -47,6 +48,46 @@ def many_devices(monkeypatch):
 
 def test_devices_come_best_first_and_once_each(many_devices):
     assert [device.name for device in dnn.devices()] == ["H100", "Iris", "Xeon", "pthread"]
+
+
+def test_pocls_cuda_device_is_not_taken_for_nvidias_driver(monkeypatch):
+    real = dnn.Engine("cpu", runtime="opencl").device
+
+    class Answering:
+        """What both drivers say of an H100."""
+
+        name, type, extensions = "H100", GPU, "cl_nv_device_attribute_query"
+        compute_capability_major_nv, compute_capability_minor_nv = 9, 0
+
+        def __init__(self, platform):
+            self.platform = SimpleNamespace(name=platform, version="OpenCL 3.0 CUDA 12.8.51")
+
+        def __getattr__(self, query):
+            return getattr(real, query)
+
+    nvidia, pocl = Answering("NVIDIA CUDA"), Answering("Portable Computing Language")
+    facts = [devices.facts_of(device) for device in (nvidia, pocl)]
+    assert [(f.nvidia_sm, f.cuda_version) for f in facts] == [(90, (12, 8)), (0, (0, 0))]
+    monkeypatch.setattr(devices, "devices", lambda: [pocl])
+    with pytest.raises(dnn.DeviceError, match="NVIDIA's OpenCL compiler"):
+        devices.nvidia_device("H100", 0)
+
+
+@pytest.mark.opencl
+def test_a_kernel_that_was_built_for_smaller_work_groups_is_respected(monkeypatch, caplog, rng):
+    monkeypatch.setattr(program, "work_group_limit", lambda kernel, device: 24)
+    launched, launch_arguments = [], program.launch_arguments
+
+    def noted(kernel, global_size, local_size):
+        launched.append(np.prod(local_size))
+        return launch_arguments(kernel, global_size, local_size)
+
+    monkeypatch.setattr(program, "launch_arguments", noted)
+    pd = matmul_desc(dnn.Engine(), 70, 64, 64, impl="generic")
+    check_matmul(pd, dnn.Stream(pd.engine), rng)
+    assert pd.create().impl != pd.impl
+    assert "as built it allows 24" in caplog.text
+    assert max(launched) <= 24
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,7 @@ def others():
     yield concat(1, ((3, 5), "f16"), ((3, 1), "f16"), ((3, 19), "f16"))
     yield concat(1, ((2, 5, 3), "f32", "aBc8b"), ((2, 13, 3), "f32", "aBc8b"))
     yield concat(1, ((2, 5, 7), "u8", "acb"), ((2, 3, 7), "u8", "abc"))
+    yield concat(1, ((dnn.RUNTIME, 5), "f16"), ((dnn.RUNTIME, 19), "f16"))
     rows, table = Desc((3, 37), "f16"), Desc((5, 16), "f32")
     yield partial(dnn.EltwiseDesc, alg="tanh", src=rows)
     yield partial(dnn.BinaryDesc, alg="add", src_0=rows, src_1=Desc((1, 37), "f32"), dst=rows)
@@ -158,7 +159,11 @@ def simulator(**facts):
 
 
 def run(stream, pd):
-    values = random_arguments(np.random.default_rng(0), pd.args)
+    descs = {
+        name: Desc((3, *desc.dims[1:]), desc.dtype) if dnn.RUNTIME in desc.dims else desc
+        for name, desc in pd.args.items()
+    }
+    values = random_arguments(np.random.default_rng(0), descs)
     for name in {"indices", "positions", "offsets"} & values.keys() - set(pd.outputs):
         values[name] = np.reshape(
             sorted(INDICES) if name == "offsets" else INDICES, values[name].shape
@@ -168,7 +173,7 @@ def run(stream, pd):
     elif "block_table" in values:
         values["block_table"] = [[6, -1, 7], [2**31 - 1, 0, 3]]
         values["kv_lengths"], values["query_offsets"] = [2**31 - 1, 50], [-1, 1, 4]
-    args = {name: dnn.Memory(pd.engine, desc) for name, desc in pd.args.items()}
+    args = {name: dnn.Memory(pd.engine, desc) for name, desc in descs.items()}
     for name, array in values.items():
         args[name].write(stream, array)
     if "position" in args:

@@ -139,9 +139,34 @@ INLINE operands src_vector(PARAMS, idx b, idx m, idx k) {
     return (stored_src(ARGS, b, m, k) - src_zeros(ARGS, b, m, k)) * src_scale_vector(ARGS, b, m, k);
 }
 
-INLINE void pack_src(PARAMS, SrcRow* block, Tile tile, int padded_rows, idx start, int depth) {
 #define EACH_ROW ROLLED for (int m = 0; m < tile.rows; m++)
 #define EACH_VECTOR ROLLED for (int v = 0; v < CEIL_DIV(depth, LANES); v++)
+
+#if src_has_gaps && !HAS_src_zero_points
+#include "_codegen/include/patches.h"
+#define RUN (src_has_runs ? LANES : 1)
+
+// A convolution's src. Where its taps lie is worked out once, for all the rows.
+INLINE void pack_rows(PARAMS, SrcRow* block, Tile tile, idx start, int depth) {
+    Tap taps[DEPTH / RUN];
+    const int count = CEIL_DIV(depth, LANES) * LANES / RUN;
+    ROLLED for (int i = 0; i < count; i++) taps[i] = tap_at(ARGS, tile.b, start + RUN * i);
+    const operands scale = src_scale_vector(ARGS, tile.b, tile.m, start);
+    EACH_ROW {
+        const Patch patch = patch_at(ARGS, tile.m + m);
+        ROLLED for (int i = 0; i < count; i++) {
+            const long offset = patch_offset(tile.b, patch, taps[i]);
+            const bool exists = patch_has(tile.b, patch, taps[i]);
+#if src_has_runs
+            block[m].vectors[i] = exists ? adjacent_operands(src, offset) * scale : 0;
+#else
+            block[m].at[i] = exists ? src_decode(src_get(offset)) * scale.s0 : 0;
+#endif
+        }
+    }
+}
+#else
+INLINE void pack_rows(PARAMS, SrcRow* block, Tile tile, idx start, int depth) {
 #if SRC_BY_COLUMNS
     EACH_VECTOR EACH_ROW {
 #else
@@ -151,6 +176,11 @@ INLINE void pack_src(PARAMS, SrcRow* block, Tile tile, int padded_rows, idx star
         if (!SRC_BY_COLUMNS) prefetch_to_level(address_of(src, src_offset(b, row + 2, k)), 1);
         block[m].vectors[v] = src_vector(ARGS, b, row, k);
     }
+}
+#endif
+
+INLINE void pack_src(PARAMS, SrcRow* block, Tile tile, int padded_rows, idx start, int depth) {
+    pack_rows(ARGS, block, tile, start, depth);
     ROLLED for (int m = tile.rows; m < padded_rows; m++) EACH_VECTOR block[m].vectors[v] = 0;
 }
 

@@ -8,6 +8,7 @@ from ..._core.errors import InvalidArguments, require_instance
 from ..._core.extents import as_integer
 from ..._core.memory_desc import MemoryDesc, require_desc
 from ...attrs.attr import Attr
+from ..convolution import ConvolutionDesc, DeconvolutionDesc
 from ..fc import FullyConnectedDesc
 
 
@@ -33,27 +34,39 @@ class FullyConnected:
 
 @attrs.frozen(init=False, eq=False)
 class Convolution:
-    """A convolution that the caller runs. `weights` are [OC, IC, spatial...], in any layout."""
+    """A convolution or deconvolution descriptor, or the weights of one that the caller runs.
+
+    Those are [OC, IC, spatial...], in any layout.
+    """
 
     weights: MemoryDesc
     attr: Attr
     groups: int
     constant_weights: bool
+    _input_axis: int
 
     def __init__(
         self,
-        weights: MemoryDesc,
+        weights: MemoryDesc | ConvolutionDesc | DeconvolutionDesc,
         attr: Attr | None = None,
         *,
         groups: int = 1,
         constant_weights: bool = True,
     ) -> None:
+        if isinstance(weights, ConvolutionDesc | DeconvolutionDesc):
+            if attr is not None or groups != 1:
+                raise InvalidArguments(f"{weights!r} has its own attr and groups: give neither")
+            filters = weights.args["weights"]
+            axis = len(filters.dims) - len(weights.args["src"].dims) + 1
+            count = filters.dims[0] if axis == 2 else 1
+            self.__attrs_init__(filters, weights.attr, count, bool(constant_weights), axis)
+            return
         if len(require_desc("weights", weights).dims) < 3:
             raise InvalidArguments(f"weights has dims {weights.dims}, not [OC, IC, spatial...]")
         count = as_integer("groups", groups)
         if count < 1:
             raise InvalidArguments(f"groups={groups} must be at least 1")
-        self.__attrs_init__(weights, _as_attr(attr), count, bool(constant_weights))
+        self.__attrs_init__(weights, _as_attr(attr), count, bool(constant_weights), 1)
 
 
 @attrs.frozen(init=False, eq=False)
@@ -89,6 +102,11 @@ class Other:
 
 Layer = FullyConnected | Convolution
 Consumer = FullyConnected | Convolution | FeatureWise | Output | Other
+
+
+def input_axis(layer: Layer) -> int:
+    """That of the input features in its weights, which may start with an axis of groups."""
+    return layer._input_axis if isinstance(layer, Convolution) else 1
 
 
 def as_consumers(given: object) -> tuple[Consumer, ...]:

@@ -25,19 +25,21 @@ from .consumers import (
     Other,
     Output,
     as_consumers,
+    input_axis,
 )
 from .descriptor import ConcatDesc
 
 _FEATURES = 1
-"""The axis of the features in activations, and of the input features in weights."""
+"""The axis of the features in activations."""
 
 Indices = NDArray[np.intp]
 
 
 class _Move(NamedTuple):
-    """Place `i` along the features of an argument with these dims takes place `indices[i]`."""
+    """Place `i` along `axis` of an argument with these dims takes place `indices[i]`."""
 
     dims: Dims
+    axis: int
     indices: Indices
 
 
@@ -109,7 +111,7 @@ class ConcatOrder:
                 raise InvalidArguments(
                     f"{name} has dims {args[name].desc.dims}, but the consumer's are {move.dims}"
                 )
-        return args | {name: _permuted(args[name], move.indices) for name, move in moves.items()}
+        return args | {name: _permuted(args[name], move) for name, move in moves.items()}
 
     def __repr__(self) -> str:
         outcome = f"unchanged: {self._reason}" if self._reason else self._order
@@ -189,7 +191,7 @@ def _check_consumer(path: str, consumer: Consumer, features: int) -> None:
     else:
         src = consumer.desc.args["src"].dims
         require(len(src) == len(dims), f"{path} sums over the last axis of {src}, not the features")
-    inputs = dims[_FEATURES]
+    inputs = dims[input_axis(consumer)]
     if inputs != features and not (len(dims) == 2 and inputs > 0 and inputs % features == 0):
         raise InvalidArguments(
             f"{path} has weights of dims {dims}, which do not take the concat's {features} features"
@@ -214,14 +216,15 @@ def _depending_on_order(attr: Attr) -> Iterator[str]:
 
 
 def _moves(path: str, layer: Layer, features: Indices) -> dict[str, _Move]:
-    weights = layer.weights.dims
-    span = weights[_FEATURES] // len(features)  # Above 1 for flattened spatial axes.
+    weights, axis = layer.weights.dims, input_axis(layer)
+    span = weights[axis] // len(features)  # Above 1 for flattened spatial axes.
     inputs = (features[:, None] * span + np.arange(span)).ravel()
-    moves = {"weights": _Move(weights, inputs)}
+    moves = {"weights": _Move(weights, axis, inputs)}
     for name, _, _, quant in parameters(layer.attr):
-        if name.startswith("dst") or not _varies_by_feature(quant.mask):
+        own_axis = axis if name.startswith("weights") else _FEATURES
+        if name.startswith("dst") or not quant.mask >> own_axis & 1:
             continue
-        group = group_sizes(quant, len(weights))[_FEATURES]
+        group = group_sizes(quant, len(weights))[own_axis]
         if group >= len(inputs):
             continue
         require(name != "src_zero_points", f"{path} has per-channel src zero points")
@@ -235,7 +238,7 @@ def _moves(path: str, layer: Layer, features: Indices) -> dict[str, _Move]:
             np.array_equal(moved.repeat(group)[: len(inputs)], old_groups),
             f"the order would split the groups of {group} features in {name} of {path}",
         )
-        moves[name] = _Move(parameter_desc(quant, name, weights).dims, moved)
+        moves[name] = _Move(parameter_desc(quant, name, weights).dims, own_axis, moved)
     return moves
 
 
@@ -243,5 +246,6 @@ def _varies_by_feature(mask: int) -> bool:
     return bool(mask >> _FEATURES & 1)
 
 
-def _permuted(memory: Memory, indices: Indices) -> Memory:
-    return Memory.from_numpy(memory.engine, memory.numpy().take(indices, _FEATURES), memory.desc)
+def _permuted(memory: Memory, move: _Move) -> Memory:
+    values = memory.numpy().take(move.indices, move.axis)
+    return Memory.from_numpy(memory.engine, values, memory.desc)
