@@ -4,7 +4,6 @@ A kernel still chooses its tiles, and its vector accesses, by the real shape. On
 its text come from the problem that `generalized` returns.
 """
 
-import functools
 import math
 
 import attrs
@@ -20,9 +19,9 @@ _MOST_VIEWS, _MOST_AXES = 8, 32
 """Over all views. Each axis adds up to three arguments, and OpenCL promises room for 128."""
 
 
-@functools.lru_cache(maxsize=64)
 def generalized(problem: P) -> P | None:
     """The problem with RUNTIME for each size that comes with the call, if it shares programs."""
+    # Not cached: equal descriptors may differ in their blocks, and so in what their strides mean.
     views = problem.views
     fixed = {name: problem.fixed_axes(name) for name in views}
     ranks = [len(view.extents) for view in views.values()]

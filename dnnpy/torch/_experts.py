@@ -12,7 +12,15 @@ from ..post_ops import Glu
 from . import _experts_ops
 from ._layout import parse
 from ._ops import lazy_primitive
-from ._packed_layer import PackedLayer, activations_type, is_unobserved, weights_of
+from ._packed_layer import (
+    PackedLayer,
+    activations_type,
+    checked_input,
+    is_unobserved,
+    packed_of,
+    place_of_layer,
+    weights_of,
+)
 from ._weights import FLOATS, VALUES, Weights, from_numpy, require_tensor
 
 SWIGLU = Glu("swish", 1)
@@ -92,7 +100,7 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
     ) -> torch.Tensor:
         """[T, H], and [T, k] twice. An index that names no expert adds nothing."""
         is_eager, first, second = not torch.compiler.is_compiling(), self._gate_up, self._down
-        x, biases = first._checked(hidden_states, is_eager), (first.bias, second.bias)
+        x, biases = checked_input(first, hidden_states, is_eager), (first.bias, second.bias)
         if is_eager and not (type(top_k_index) is type(top_k_weights) is torch.Tensor):
             require_tensor("top_k_index", top_k_index)
             require_tensor("top_k_weights", top_k_weights)
@@ -102,7 +110,8 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
             operator = torch.ops.dnnpy.experts.default
         else:
             operator = torch.ops.dnnpy.experts.no_grad
-        stored = first._packed, biases[0], second._packed, biases[1], first._layout, second._layout
+        (gate_up, gate_up_layout), (down, down_layout) = packed_of(first), packed_of(second)
+        stored = gate_up, biases[0], down, biases[1], gate_up_layout, down_layout
         return operator(x, top_k_index, top_k_weights, *stored, self._settings)
 
     @property
@@ -112,7 +121,7 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
         return self._gate_up.describe(dtype, glu), self._down.describe(dtype, None)
 
     def __repr__(self) -> str:
-        layout = parse(self._down._layout)
+        layout = parse(packed_of(self._down)[1])
         return (
             f"Experts(num_experts={layout.experts}, features={self._gate_up.in_features}, "
             f"width={layout.columns}, weights={layout.types[VALUES]})"
@@ -200,7 +209,7 @@ def compile_experts(experts: Experts) -> None:
         descriptor.create()
     for weights_type in {dtype, DType.f32}:
         sizes = experts.num_experts, layer.in_features, dtype, weights_type
-        for primitive in _experts_ops.routing(layer._place(layer._packed), *sizes):
+        for primitive in _experts_ops.routing(place_of_layer(layer), *sizes):
             primitive.descriptor.create()
 
 

@@ -9,7 +9,14 @@ from ..checkpoints import QuantizedWeights
 from . import _ops
 from ._experts import Experts, compile_experts
 from ._layout import parse
-from ._packed_layer import PackedLayer, activations_type, is_unobserved, weights_of
+from ._packed_layer import (
+    PackedLayer,
+    activations_type,
+    checked_input,
+    is_unobserved,
+    packed_of,
+    weights_of,
+)
 from ._shard import take_inputs, take_outputs
 from ._weights import FLOATS, VALUES, Weights
 
@@ -36,7 +43,7 @@ class Linear(PackedLayer, torch.nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         is_eager = not torch.compiler.is_compiling()
-        input = self._checked(input, is_eager)
+        input = checked_input(self, input, is_eager)
         buffers, bias = self._buffers, self._parameters.get("bias")
         if buffers["_input_order"] is not None:
             input = input.index_select(-1, buffers["_input_order"])
@@ -104,7 +111,7 @@ def warm_up(model: torch.nn.Module, rows: Iterable[int] | None = None) -> None:
     for experts in (module for module in model.modules() if isinstance(module, Experts)):
         compile_experts(experts)
     for layer in (module for module in model.modules() if isinstance(module, Linear)):
-        packed, dtype = layer._packed, activations_type(layer)
+        packed, dtype = packed_of(layer)[0], activations_type(layer)
         if counts is None:
             layer._describe(dtype).create()
         for count in counts or ():

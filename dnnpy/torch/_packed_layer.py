@@ -83,23 +83,6 @@ class PackedLayer(torch.nn.Module):  # type: ignore[misc]
         else:
             super().__setattr__(name, value)
 
-    def _checked(self, input: torch.Tensor, is_eager: bool) -> torch.Tensor:
-        """The input, in autocast's type if that is on."""
-        if not isinstance(input, torch.Tensor) or (
-            is_eager and (input.is_nested or input.layout != torch.strided)
-        ):
-            require_tensor("input", input)
-        dtype, device_type = self.dtype, "cuda" if input.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device_type) and input.dtype in FLOATS:
-            dtype = torch.get_autocast_dtype(device_type)
-            input = input.to(dtype)
-        if input.dtype != dtype or not input.ndim or input.size(-1) != self.in_features:
-            raise InvalidArguments(
-                f"input is {input.dtype} {list(input.shape)}, but this layer was made for "
-                f"{dtype} [..., {self.in_features}]. To change a type, use .to() or autocast"
-            )
-        return input
-
     def _own_bias(self, bias: torch.Tensor, device: torch.device) -> torch.nn.Parameter:
         require_tensor("bias", bias)
         float_type("bias's dtype", bias.dtype)
@@ -299,6 +282,33 @@ def is_unobserved(input: torch.Tensor, *others: torch.Tensor | None) -> bool:
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def checked_input(layer: PackedLayer, input: torch.Tensor, is_eager: bool) -> torch.Tensor:
+    """The input, in autocast's type if that is on."""
+    if not isinstance(input, torch.Tensor) or (
+        is_eager and (input.is_nested or input.layout != torch.strided)
+    ):
+        require_tensor("input", input)
+    dtype, device_type = layer.dtype, "cuda" if input.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type) and input.dtype in FLOATS:
+        dtype = torch.get_autocast_dtype(device_type)
+        input = input.to(dtype)
+    if input.dtype != dtype or not input.ndim or input.size(-1) != layer.in_features:
+        raise InvalidArguments(
+            f"input is {input.dtype} {list(input.shape)}, but this layer was made for "
+            f"{dtype} [..., {layer.in_features}]. To change a type, use .to() or autocast"
+        )
+    return input
+
+
+def packed_of(layer: PackedLayer) -> tuple[torch.Tensor, str]:
+    """The bytes of its weights, and the text of their layout."""
+    return layer._packed, layer._layout
+
+
+def place_of_layer(layer: PackedLayer) -> Place:
+    return layer._place(layer._packed)
 
 
 def activations_type(layer: PackedLayer) -> torch.dtype:

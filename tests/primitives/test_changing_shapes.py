@@ -181,6 +181,14 @@ def test_a_sliding_window_is_an_input(stream, rng, dtype, step):
         np.testing.assert_array_equal(dst.numpy(), windows @ taps, impl)
 
 
+def test_equal_descriptors_with_other_blocks_keep_their_own_strides(stream, rng):
+    square, values = Desc((32, 32), "f32"), np.float32(rng.integers(-9, 9, (2, 32, 32)))
+    for tag, impl in (("Ba32b", "ref"), ("ab", "tiled"), ("Ab32a", "gemv"), ("ba", "dot")):
+        pd = dnn.MatmulDesc(stream.engine, square, Desc((32, 32), "f32", tag), square, impl=impl)
+        result = execute(pd, stream, {"src": values[0], "weights": values[1]})["dst"]
+        np.testing.assert_array_equal(result, values[0] @ values[1])
+
+
 def test_overlapping_strides_are_never_written_with_different_values(stream):
     window = Desc((2, 3), "f32", strides=(2, 1))
     with pytest.raises(dnn.InvalidArguments, match=r"dst has strides \(2, 1\), which overlap"):

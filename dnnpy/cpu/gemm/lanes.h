@@ -123,8 +123,15 @@ INLINE floats adjacent_floats(const int type, Bytes bytes) {
 typedef float16 Table __attribute__((aligned(4)));
 #if HAS_AVX512
 float16 look_up(float16 table, int16 indices) __asm__("llvm.x86.avx512.permvar.sf.512");
-#else
+#elif LANES == 16
 #define look_up(table, indices) __builtin_shufflevector(table, (indices) & 15)
+#else
+#if NATIVE_CODE && (defined(__AVX2__) || (defined(__SPIR__) && CPU_HAS_AVX2))
+float8 look_up_eight(float8 table, int8 indices) __asm__("llvm.x86.avx2.permps");
+#else
+#define look_up_eight(table, indices) __builtin_shufflevector(table, (indices) & 7)
+#endif
+#define look_up(table, indices) ((indices) << 28 < 0 ? look_up_eight((table).hi, indices) : look_up_eight((table).lo, indices))
 #endif
 
 #define load_float(t, b, i, j) t##_load(b, i, j)

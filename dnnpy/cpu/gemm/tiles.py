@@ -153,6 +153,7 @@ class Blocking:
             LANES=lanes(self.facts),
             PANEL=panel_columns(self.facts),
             NATIVE_CODE=compiles_natively(self.facts),
+            CPU_HAS_AVX2="avx2" in self.facts.cpu_features,
             INTEGER_OPERANDS=has_integer_operands(problem),
             GATED=glu_of(problem.post_ops) is not None,
             NIBBLE_WORDS=has_nibble_words(problem, self.facts),

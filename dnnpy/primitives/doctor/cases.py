@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from ..._core.extents import RUNTIME
 from ..._core.memory_desc import MemoryDesc
 from ...attrs.attr import Attr
 from ...attrs.quant import Quant
@@ -74,6 +75,7 @@ def checked() -> Iterator[tuple[str, Describe]]:
     yield "blocked", _concat((2, 32, 8, 8), 1, "aBcd16b", "aBcd16b")
     yield "ragged blocks", _concat((2, 20, 8, 8), 1, "aBcd16b", "aBcd16b")
     yield "two layouts", _concat((2, 32, 8, 8), 1, "abcd", "acdb")
+    yield "any rows", _concat((RUNTIME, 256), 1, "ab", "ab")
     yield "transpose", _reorder((256, 256), "ab", "ba")
     yield "blocks", _reorder((2, 32, 8, 8), "acdb", "aBcd16b")
     per_token = {"dst": Quant(0b01, mode="dynamic")}

@@ -1,7 +1,7 @@
 """Concat of sources whose layouts differ from dst's: a launch for each, transposed if need be."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -47,7 +47,7 @@ class ConcatMixed(Kernel[ConcatProblem]):
             extents = reorder.src.extents
             starts = tuple(start * (a == axis) for a in range(len(extents)))
             ends = tuple(first + extent for first, extent in zip(starts, extents, strict=True))
-            launches.append(transpose_launch(reorder, facts, starts, ends))
+            launches.append(_sized_for(reorder, transpose_launch(reorder, facts, starts, ends)))
         return launches
 
     def _copy_for(self, part: ConcatProblem, facts: DeviceFacts) -> Kernel[ConcatProblem] | None:
@@ -56,6 +56,15 @@ class ConcatMixed(Kernel[ConcatProblem]):
                 kernel.check(part, facts)
                 return kernel
         return None
+
+
+def _sized_for(reorder: ReorderProblem, launch: Launch) -> Launch:
+    """A call would give it the concat, whose views have other names and axes."""
+
+    def constant(getter: Callable[[ReorderProblem], int]) -> Callable[[object], int]:
+        return lambda _: getter(reorder)
+
+    return attrs.evolve(launch, values=[*map(constant, launch.values)])
 
 
 def _alone(problem: ConcatProblem, name: str) -> ConcatProblem:
