@@ -70,7 +70,9 @@ class ProgramCache:
         self._builder = builder
         self._programs: LruCache[Program] = LruCache(_PROGRAMS_IN_MEMORY)
         self._lock = threading.Lock()
-        self._building: MutableMapping[ProgramText, threading.Lock] = weakref.WeakValueDictionary()
+        # Intel's compiler and PoCL's take one program at a time, and Oclgrind's crashes on two.
+        self._is_threaded = bool(builder.facts.nvidia_sm)
+        self._building: MutableMapping[object, threading.Lock] = weakref.WeakValueDictionary()
         self.compiled = 0
         """How many programs were built from source."""
         self.restored = 0
@@ -79,7 +81,7 @@ class ProgramCache:
     def get(self, text: ProgramText, binary: bytes | None = None) -> Program:
         """The program for `text`. `binary` is one that was stored under the same digest."""
         with self._lock:
-            building = self._building.setdefault(text, threading.Lock())
+            building = self._building.setdefault(self._is_threaded and text, threading.Lock())
         with building:
             return self._programs.get(text) or self._programs.put(
                 text, self._load_or_compile(text, binary)
@@ -88,7 +90,7 @@ class ProgramCache:
     def build_ahead(self, texts: Iterable[ProgramText]) -> None:
         """Several at once. A failure is left for `get` to meet."""
         missing = {text for text in texts if self._programs.get(text) is None}
-        if len(missing) > 1:
+        if self._is_threaded and len(missing) > 1:
             with ThreadPoolExecutor(min(_BUILD_THREADS, os.cpu_count() or 1)) as pool:
                 for text in missing:
                     pool.submit(self.get, text)

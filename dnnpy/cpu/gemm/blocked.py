@@ -43,4 +43,6 @@ def _fits_shorts(problem: GemmProblem) -> bool:
 def register_tile(rows: int, facts: DeviceFacts) -> tuple[int, int]:
     """Rows and vectors that fill three quarters of the registers, or fewer to spare padding."""
     height = rows if rows <= 6 else 4 if rows <= 16 and round_up(rows, 4) < round_up(rows, 6) else 6
+    if 16 < rows < 64 and round_up(rows, 5) < 0.95 * round_up(rows, 6):
+        height = 5
     return height, 4 if height <= 2 or lanes(facts) == 16 else 2

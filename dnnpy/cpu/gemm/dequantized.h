@@ -113,8 +113,13 @@ INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Pan
         partial[m][v] = 0;
         prefetch_to_level(&sums[m].vectors[vector + v], 1);
     }
-    // Unrolled, the steps get reordered, and no longer fit the registers.
-    ROLLED for (int k = 0; k < STEPS(depth); k++)
+    // Unrolled, other kinds of steps get reordered, and no longer fit the registers.
+#if LANES == 8 && !INTEGER_OPERANDS && defined(__SPIR__)
+#pragma unroll 4
+#else
+#pragma unroll 1
+#endif
+    for (int k = 0; k < STEPS(depth); k++)
         EACH_REGISTER partial[m][v] += product(src[m].at[k], panel->slices[left / WIDTH][k][v]);
     EACH_REGISTER sums[m].vectors[vector + v] += partial[m][v];
 }

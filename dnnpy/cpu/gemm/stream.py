@@ -20,6 +20,8 @@ from .tiles import (
 _TILE_ROWS = 16
 _SHORTEST_K = 32
 """Below it, sum(x * q) - zero * sum(x) too often cancels to little more than its rounding."""
+_REREAD_ROWS = 32
+"""Of weights that several strips read. They stay in L1, and the next arrive meanwhile."""
 _SLOW_TO_DECODE = (DType.f8_e4m3, DType.f4_e2m1, DType.e8m0, DType.u4, DType.s4)
 _STRIPS = {8: (4, 2), 16: (8, 5)}
 """By lanes: the tallest strip that fits the registers, and the tallest that spans a panel."""
@@ -62,6 +64,8 @@ class GemmStream(CpuGemm):
             source.define(ROW_STRIDE=stride)
         # Rows that lie far apart are read a few at a time, from end to end of the tile.
         is_one_run = bool(problem.weights.axes[-1].blocks) or 0 < problem.n <= 128
+        if is_one_run and problem.rows > tallest_wide:
+            k_group = k_group or _REREAD_ROWS
         source.define(
             K_GROUP=k_group,
             HEIGHTS=sum(1 << height for height in heights),
