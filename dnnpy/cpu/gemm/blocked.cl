@@ -94,7 +94,7 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
                         request_panel(ARGS, tile.b, next_k, next_n, v / WIDTH * strips + s,
                                       VECTORS / WIDTH * strips);
                     const int m = s * HEIGHT;
-                    if (!IN_PLACE && src_has_runs && v == 0 && start + DEPTH < last_k)
+                    if (!IN_PLACE && src_has_runs && !src_has_gaps && v == 0 && start + DEPTH < last_k)
                         request_src(ARGS, tile, m, start + DEPTH, n / PANEL);
                     const int left = n + LANES * v;
                     const bool finishes = start + depth == last_k;

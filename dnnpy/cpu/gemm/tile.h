@@ -154,7 +154,13 @@ INLINE void pack_rows(PARAMS, SrcRow* block, Tile tile, idx start, int depth) {
     const operands scale = src_scale_vector(ARGS, tile.b, tile.m, start);
     EACH_ROW {
         const Patch patch = patch_at(ARGS, tile.m + m);
-        ROLLED for (int i = 0; i < count; i++) {
+        int i = 0;
+#if !src_has_runs && SEPARABLE_PATCHES
+        if (patch.gaps == BEYOND_K)  // Most patches touch no padding.
+            _Pragma("unroll 8") for (; i < depth; i++)
+                block[m].at[i] = src_decode(src_get(patch.start + taps[i].offset)) * scale.s0;
+#endif
+        ROLLED for (; i < count; i++) {
             const long offset = patch_offset(tile.b, patch, taps[i]);
             const bool exists = patch_has(tile.b, patch, taps[i]);
 #if src_has_runs
