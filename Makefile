@@ -5,7 +5,7 @@ RUNTIME ?= cpu
 PROMPT ?= The three primary colours are
 BIN := .venv/bin
 
-.PHONY: demo demo-layer test test-floors lint
+.PHONY: demo demo-layer test test-all test-floors lint
 .PRECIOUS: .venv/has-%
 
 # The prompt goes through the environment, unexpanded, so that it may hold quotes and dollars.
@@ -16,8 +16,12 @@ demo: .venv/has-$(RUNTIME) .venv/has-demo
 demo-layer: .venv/has-$(RUNTIME) .venv/has-demo
 	$(BIN)/python examples/int4_layer.py
 
+# A fixed sample of each test's cases; see tests/conftest.py.
 test: .venv/has-$(RUNTIME) .venv/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(TESTS)
+
+test-all: .venv/has-$(RUNTIME) .venv/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --all $(TESTS)
 
 # A short part of the tests, on the oldest dependencies that pyproject.toml allows.
 FLOORS := build/floors

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, settings
 import dnnpy as dnn
 
 _relaxed = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
-settings.register_profile("quick", max_examples=100, derandomize=True, **_relaxed)
+settings.register_profile("quick", max_examples=25, derandomize=True, **_relaxed)
+settings.register_profile("all", max_examples=100, derandomize=True, **_relaxed)
 settings.register_profile("long", max_examples=3000, **_relaxed)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 # On several threads, torch's first cos or exp is now and then off by 1e-4 (pytorch issue 188792).
 os.environ["OMP_NUM_THREADS"] = "1"
 # A wrong kernel must fail its tests, and not be replaced by the next.
@@ -22,10 +22,13 @@ os.environ.setdefault("DNNPY_CHECK_KERNELS", "0")
 
 def pytest_addoption(parser):
     parser.addoption("--simulated-cuda", action="store_true", help="see support/simulated_cuda.py")
-    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
+    parser.addoption("--all", action="store_true", help="run every case, and not a sample")
+    parser.addoption("--sample", type=int, default=0, metavar="N", help="run another sample")
 
 
 def pytest_configure(config):
+    profile = "all" if config.getoption("--all") else "quick"
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", profile))
     if config.getoption("--simulated-cuda"):
         from simulated_cuda import SimulatedDriver
 
@@ -33,20 +36,26 @@ def pytest_configure(config):
         os.environ.update(DNNPY_RUNTIME="cuda", DNNPY_DEVICE="gpu")
 
 
+def sampling_step(item):
+    """Compiling takes the time, so by default a test that runs kernels is sampled."""
+    if marker := item.get_closest_marker("sampled"):
+        return marker.args[0]
+    return 3 if {"stream", "device"} & set(item.fixturenames) else 1
+
+
 def pytest_collection_modifyitems(config, items):
-    """Of a test marked `sampled(n)` it keeps one case in n, and always the same ones."""
-    if config.getoption("--all"):
+    """Of each test it keeps one case in `sampling_step`, at least one, and always the same."""
+    if config.getoption("--all") or any("::" in argument for argument in config.args):
         return
-    cases = collections.defaultdict(list)
+    cases, dropped = collections.defaultdict(list), set()
     for item in items:
-        if item.get_closest_marker("sampled") and "[" not in " ".join(config.args):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    dropped = set()
+        cases[item.nodeid.partition("[")[0]].append(item)
     for own in cases.values():
-        (step,) = own[0].get_closest_marker("sampled").args
         # Not every n-th: that would keep one value of a parameter that has n.
         own.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-        dropped.update(own[math.ceil(len(own) / step) :])
+        count = math.ceil(len(own) / sampling_step(own[0]))
+        first = count * config.getoption("--sample") % len(own)
+        dropped.update((own[first:] + own[:first])[count:])
     config.hook.pytest_deselected(items=[*dropped])
     items[:] = [item for item in items if item not in dropped]
 

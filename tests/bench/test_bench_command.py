@@ -54,6 +54,7 @@ def test_the_report_of_the_real_command():
 
 
 @pytest.mark.parametrize("driver", options.DRIVERS)
+@pytest.mark.sampled(4)
 def test_random_cases_pass(capsys, driver):
     count = 16 if driver == "matmul" else 8
     report = bench(capsys, " ".join(shlex.join(Cases(seed).of(driver)) for seed in range(count)))

@@ -184,6 +184,7 @@ def test_a_line_of_an_older_onednn_names_its_problem_and_runs(as_batch, capsys, 
 
 
 @pytest.mark.parametrize("driver", [name for name in options.DRIVERS if name != "sdpa"])
+@pytest.mark.sampled(4)
 def test_replaying_dnnpys_log_writes_the_same_log(as_batch, capsys, caplog, request, driver):
     def log_of(command):
         caplog.clear()

@@ -75,6 +75,7 @@ def assert_same_logits(ours, theirs, ends):
 
 
 @pytest.mark.parametrize("weights", ["f32", "f16", "s8", "u4"])
+@pytest.mark.sampled(4)
 def test_logits_equal_those_of_the_same_rounded_weights(stream, tiny, weights):
     theirs = copy.deepcopy(tiny.model)
     for name, layer in linear_layers(theirs):

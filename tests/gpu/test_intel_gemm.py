@@ -132,6 +132,7 @@ def test_block_reads_need_rows_on_four_bytes(engine, inputs, uses_blocks):
         ("integer groups", 300, 4096, 4096),
     ],
 )
+@pytest.mark.sampled(4)
 def test_compiles_without_spills(engine, device, name, batch, inputs, outputs):
     facts = attrs.evolve(ocloc.GPUS[device], least_subgroup=0)  # which turns XMX away
     pd = typed_layer(ocloc.pretend(engine, facts), name, batch, inputs, outputs)

@@ -41,6 +41,7 @@ IMPLS = ("xmx8", "xmx16", "xmx16_2d")
         ("reductions", "xmx16", (4, 320, 20), "any", 512, "K_RUNS PACKED"),
     ],
 )
+@pytest.mark.sampled(4)
 def test_types_loads_and_splits(engine, stream, rng, kind, impl, shape, tag, units, loads):
     pd = layer(emulator(engine, units), kind, *shape, impl, tag)
     assert "{SRC_LOAD} {WEIGHTS_LOAD}".format(**constants(pd)) == loads

@@ -52,6 +52,7 @@ def check(pd, stream, rng, arguments, misalign=0):
         ("wide heads", "xmx8"),
     ],
 )
+@pytest.mark.sampled(4)
 def test_cases(engine, stream, rng, name, impl):
     arguments = XMX_CASES[name]
     check(dnn.AttentionDesc(emulator(engine, 512), **arguments, impl=impl), stream, rng, arguments)

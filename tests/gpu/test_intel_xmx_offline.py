@@ -107,6 +107,7 @@ def test_attention_leaves_decoding_to_another_kernel(engine):
         ("w4a8", 2048, "any", "b b"),
     ],
 )
+@pytest.mark.sampled(4)
 def test_the_gemm_compiles_to_dpas_without_spills(gpu, kind, rows, tag, types):
     pd, facts = layer(gpu, kind, rows, 4096, 4096, tag=tag), gpu._backend.facts
     listing, tile = ocloc.check_compiles_without_spills(pd), constants(pd)
@@ -141,6 +142,7 @@ def test_the_gemm_compiles_without_2d_loads_too(gpu):
         CASES["everything"],
     ],
 )
+@pytest.mark.sampled(4)
 def test_attention_compiles_to_dpas_without_spills(gpu, arguments):
     pd, lanes = dnn.AttentionDesc(gpu, **arguments), gpu._backend.facts.least_subgroup
     half = {"f16": "hf", "bf16": "bf"}[arguments["query"].dtype]

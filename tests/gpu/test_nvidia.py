@@ -157,11 +157,11 @@ def test_every_tile_that_the_tuner_may_choose(nvidia, rng, monkeypatch, impl, pr
 
 
 def test_runtime_m_builds_nothing_after_create(nvidia, rng):
-    pd = describe(nvidia, quantized(dnn.RUNTIME, 2176, 392, tag="any"), None)
+    pd = describe(nvidia, quantized(dnn.RUNTIME, 384, 136, tag="any"), None)
     pd.create()
     built = nvidia.engine.programs_built
     for m in (1, 5, 16, 17, 33, 100, 241, 300, 700, 4100):
-        descs = {"src": dnn.MemoryDesc((m, 2176), "f16"), "dst": dnn.MemoryDesc((m, 392), "f16")}
+        descs = {"src": dnn.MemoryDesc((m, 384), "f16"), "dst": dnn.MemoryDesc((m, 136), "f16")}
         check_matmul(pd, nvidia, rng, descs)
     assert nvidia.engine.programs_built == built
 
@@ -232,9 +232,10 @@ def test_native_fp8_is_exact_on_small_integers(nvidia, rng, accumulation):
 
 @pytest.mark.parametrize("n", [64, 1408, 2112, 2816])
 @pytest.mark.sampled(4)
-def test_relaxed_fp8_adds_up_its_stages_in_f32(nvidia, rng, n):
+def test_relaxed_fp8_adds_up_its_stages_in_f32(nvidia, simulator, rng, n):
     """128 of these products fit the 14 bits of the tensor cores, but the whole sum needs 16."""
-    check_fp8_is_exact(nvidia, rng, (1500, 4100, n), "relaxed", 0, 8)
+    dims = (130, 4100, n // 11) if simulator else (1500, 4100, n)  # It has few multiprocessors.
+    check_fp8_is_exact(nvidia, rng, dims, "relaxed", 0, 8)
 
 
 @pytest.mark.parametrize("dims", [(3, 400, 264), (300, 1024, 2100), (1500, 384, 2816)])

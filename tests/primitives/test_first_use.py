@@ -331,6 +331,7 @@ def rows_of(length):
 
 
 @pytest.mark.parametrize("describe", [*large_problems()])
+@pytest.mark.sampled(3)
 def test_dnnpys_own_kernels_pass(engine, trials, monkeypatch, describe):
     usual = describe(engine)
     monkeypatch.setattr(kernel_module, "RUN_ON", {})
@@ -356,6 +357,7 @@ def test_a_kernel_that_does_nothing_fails(engine, monkeypatch, describe):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled(4)
 def test_a_shrunk_gemm_is_a_sound_problem_of_the_same_form(engine, seed):
     choices = random.Random(seed)
     sizes = (1, 5, 300, 2048), (7, 1024, 4099), (3, 1000, 4096), (1, 3, 32, 128)
