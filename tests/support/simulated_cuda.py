@@ -45,6 +45,14 @@ class SimulatedDriver:
         monkeypatch.setattr(backend, "primary_context", context.Context)
         monkeypatch.setattr(backend, "nvidia_device", lambda name, bus: self.device)
         monkeypatch.setattr(program, "translate", lambda binary, sm: binary)
+        own, destroy = driver.cuCtxPushCurrent, context.Context._destroy
+
+        def destroy_while_installed(*arguments):
+            """An object may outlive the stand-in, and must not reach the real bindings."""
+            if driver.cuCtxPushCurrent is own:
+                destroy(*arguments)
+
+        monkeypatch.setattr(context.Context, "_destroy", destroy_while_installed)
         return self
 
     def _checked(self, name):

@@ -15,7 +15,7 @@ import ptxas
 from cuda.bindings import driver
 from simulated_cuda import RESULT, SimulatedDriver
 
-from dnnpy._runtime.cuda import backend, context, program, ptx
+from dnnpy._runtime.cuda import backend, program, ptx
 
 IS_AVAILABLE = bool(ptxas.IS_AVAILABLE and shutil.which("gcc") and shutil.which("tcc"))
 _HERE = Path(__file__).parent
@@ -54,8 +54,6 @@ class SimulatedGpu(SimulatedDriver):
 
     def install(self, monkeypatch):
         super().install(monkeypatch)
-        # An engine may outlive the stand-in, and its objects must not reach the real bindings.
-        monkeypatch.setattr(context.Context, "destroy_with", lambda *arguments: None)
         monkeypatch.setenv("DNNPY_DISK_CACHE", "0")
         monkeypatch.setattr(program, "translate", ptx.translate)
         monkeypatch.setattr(backend, "facts_of", lambda device: self.facts)

@@ -22,6 +22,8 @@ _LONE_WARPS_PER_UNIT = 10
 """Decoding a cache that needs no conversion takes fewer."""
 _ARRAY_REGISTERS = 190
 """For accumulators and loads in flight. The rest hold fragments and addresses."""
+_BLACKWELL_ARRAY_REGISTERS = 180
+"""Its assembler spills sooner."""
 
 
 class Tile(NamedTuple):
@@ -59,9 +61,11 @@ class _MmaAttention(Kernel[AttentionProblem]):
         return facts.local_memory
 
     def tile(self, problem: AttentionProblem, facts: DeviceFacts) -> Tile:
+        is_blackwell = facts.nvidia_sm > limits.HOPPER
+        registers = _BLACKWELL_ARRAY_REGISTERS if is_blackwell else _ARRAY_REGISTERS
         for tile in self.candidates(problem, facts):
             fits = tile.shared_bytes(problem) <= self.shared_limit(facts)
-            if fits and tile.registers(problem, facts) <= _ARRAY_REGISTERS:
+            if fits and tile.registers(problem, facts) <= registers:
                 return tile
         raise Refusal(f"no tile of head sizes {problem.head_size} and {problem.n} fits")
 

@@ -41,7 +41,9 @@ INLINE Cell dense_cell(PARAMS, int i, global const uchar* matrix, long line_byte
     }
     const int3 at = locate_cell(i, tile, K_BYTES, K_BYTES);
     const int left = min(K - k, TILE_K) * ELEMENT_BYTES - at.y;
-    return (Cell){at.z, matrix + first * line_bytes + at.y + at.x * line_bytes + (long)k * ELEMENT_BYTES,
+    // Apart from the first cell's line, so that all cells share one address in registers.
+    const int own = locate_cell(0, tile, K_BYTES, K_BYTES).x;
+    return (Cell){at.z, matrix + first * line_bytes + at.y + own * line_bytes + (long)k * ELEMENT_BYTES + (at.x - own) * line_bytes,
                   is_whole ? 16 : clamp(left, 0, 16), at.x < min(extent - first, tile)};
 }
 
