@@ -37,26 +37,36 @@ INLINE float take_partial(global uint* place, uint word) {
 #define PATIENCE 256  // In reads of the word, each about half a microsecond.
 #endif
 
+// One lane does it, and all get what it found. A branch on the lane would make the assembler doubt that the
+// warp stays converged, and check that in the main loop.
+#define FOR_WARP(name, instruction)                                                                          \
+    INLINE uint name(global uint* place, uint x, uint y) {                                                   \
+        uint found = 0;                                                                                      \
+        __asm__ volatile("{ .reg .pred p; setp.eq.u32 p, %4, 0; @p " instruction "; }" : "+r"(found)         \
+                         : "l"(place), "r"(x), "r"(y), "r"((uint)get_local_id(0) % 32) : "memory");          \
+        return uniform(found);                                                                               \
+    }
+FOR_WARP(add_and_fence, "atom.acq_rel.gpu.global.add.u32 %0, [%1], %2")
+FOR_WARP(add_relaxed, "atom.relaxed.gpu.global.add.u32 %0, [%1], %2")
+FOR_WARP(compare_and_swap, "atom.relaxed.gpu.global.cas.b32 %0, [%1], %2, %3")
+FOR_WARP(load_acquire, "ld.acquire.gpu.global.u32 %0, [%1]")
+
 // Returns a bit for each share that the warp must finish. If there are any, it can read what the same
 // warp of every split wrote before it came here.
 INLINE uint meet_splits(global uint* place, uint split, uint splits) {
-    uint shares = 1 << split;
     sync_warp();
-    if (get_local_id(0) % 32 == 0) {
-        uint word;
-        __asm__ volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(word) : "l"(place) : "memory");
-        if ((++word & ARRIVALS) == splits) shares |= word / abandoned_by(0);
-        for (uint reads = 0; shares && (word & ARRIVALS) < splits; reads++) {
-            if (reads >= PATIENCE && atomic_cmpxchg(place, word, word + abandoned_by(split) + DEPARTURE) == word) shares = 0;
-            else __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(place) : "memory");
-        }
+    uint word = add_and_fence(place, 1, 0) + 1;
+    const uint shares = 1 << split | ((word & ARRIVALS) == splits ? word / abandoned_by(0) : 0);
+    for (uint reads = 0; (word & ARRIVALS) < splits; reads++) {
+        if (reads >= PATIENCE && compare_and_swap(place, word, word + abandoned_by(split) + DEPARTURE) == word) return 0;
+        word = load_acquire(place, 0, 0);
     }
     sync_warp();
-    return uniform(shares);
+    return shares;
 }
 
 // For those that had a share. The last leaves the word zero for the next launch.
 INLINE void leave_splits(global uint* place, uint splits) {
-    if (get_local_id(0) % 32 == 0 && atomic_add(place, DEPARTURE) / DEPARTURE % 256 == splits - 1)
+    if (add_relaxed(place, DEPARTURE, 0) / DEPARTURE % 256 == splits - 1)
         __asm__ volatile("st.relaxed.gpu.global.u32 [%0], 0;" :: "l"(place));
 }
