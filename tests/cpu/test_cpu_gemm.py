@@ -60,6 +60,11 @@ def test_transposed_and_misaligned_operands(stream, rng, impl):
     check_matmul(pd, stream, rng, misalign=1)
 
 
+@pytest.mark.parametrize("shape", [(49, 300, 131), (1, 7, 64), (400, 129, 450)])
+def test_packed_floats_are_multiplied_where_they_lie(stream, rng, shape):
+    check_matmul(describe(stream, shape, "f16:f32:f32", impl=BLOCKED), stream, rng, misalign=1)
+
+
 def test_packed_nibbles_may_start_at_any_byte(stream, rng):
     check_matmul(
         describe(stream, (2, 64, 64), "f32:u4:f32", attr=quantized()), stream, rng, None, 1

@@ -18,6 +18,7 @@
 //   PACKING              values in a 32-bit word: 1, or 2 or 4 for a dot-product instruction
 //   ONE_BLOCK            K is at most DEPTH, so only one register tile's sums are kept
 //   IN_PLACE             the weights are multiplied from where they lie, and no panel is filled
+//   REQUESTS             cache lines of the next panel that each step requests; 0 if a panel is no run of memory
 //
 // The header for that packing gives `prepare_src`, `prepare_panel` and `multiply`.
 
@@ -27,6 +28,15 @@
 #define EACH_VECTOR_OF_PANEL for (int v = 0; v < VECTORS; v++)
 #define EACH_REGISTER \
     UNROLLED for (int m = 0; m < HEIGHT; m++) UNROLLED for (int v = 0; v < WIDTH; v++)
+
+// The share of the next panel that one `multiply` requests, `pace` bytes for each row that it multiplies.
+// Requested all at once, they would fill the queue of cache misses, and the multiplies would wait.
+typedef struct { Bytes next; long pace; } Ahead;
+
+INLINE void request_rows(Ahead* ahead, const int rows) {
+    UNROLLED for (int i = 0; i < REQUESTS; i++) prefetch_to_level(ahead->next + 64 * i, 2);
+    ahead->next += rows * ahead->pace;
+}
 
 #if PACKING == 1
 #include "cpu/gemm/dequantized.h"
@@ -38,7 +48,7 @@
 #define release_tiles()
 #endif
 
-// Requests part `part` of `parts` of a panel's weights, so that they arrive during the multiplies.
+// Without REQUESTS: part `part` of `parts` of a panel's weights, between two multiplies.
 INLINE void request_panel(PARAMS, idx b, idx start, idx n, int part, int parts) {
     const int line = 512 / weights_bits;
     const int runs = WEIGHTS_BY_COLUMNS ? PANEL : NIBBLE_WORDS ? DEPTH / 8 : DEPTH;
@@ -76,6 +86,7 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
     Panel panel CACHE_ALIGNED;
     ENTER_TILE(tile);
     const int strips = CEIL_DIV(tile.rows, HEIGHT), padded_rows = strips * HEIGHT;
+    const int parts = VECTORS / WIDTH * strips, pace = CEIL_DIV(PANEL * weights_bits / 8, parts);
 
     configure_tiles();
     // Loads start on a whole vector. An empty range gets one block too, which stores its zeros.
@@ -90,11 +101,11 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
             const idx next_n = is_last ? tile.n : tile.n + n + PANEL;
             ROLLED for (int v = 0; v < VECTORS && n + LANES * v < tile.columns; v += WIDTH)
                 ROLLED for (int s = 0; s < strips; s++) {
-                    if (!IN_PLACE && next_k < last_k)
-                        request_panel(ARGS, tile.b, next_k, next_n, v / WIDTH * strips + s,
-                                      VECTORS / WIDTH * strips);
+                    const int part = v / WIDTH * strips + s;
+                    const Ahead ahead = {address_of(weights, weights_offset(tile.b, next_k, next_n)) + part * depth * pace, pace};
+                    if (!IN_PLACE && !REQUESTS && next_k < last_k) request_panel(ARGS, tile.b, next_k, next_n, part, parts);
                     const int m = s * HEIGHT;
-                    if (!IN_PLACE && src_has_runs && !src_has_gaps && v == 0 && start + DEPTH < last_k)
+                    if ((PACKING == 1 || !IN_PLACE) && src_has_runs && !src_has_gaps && v == 0 && start + DEPTH < last_k)
                         request_src(ARGS, tile, m, start + DEPTH, n / PANEL);
                     const int left = n + LANES * v;
                     const bool finishes = start + depth == last_k;
@@ -102,7 +113,7 @@ CPU_KERNEL void gemm_blocked(PARAMS) {
                     SumsRow* own = ONE_BLOCK ? sums : sums + m;
                     const int vector = ONE_BLOCK ? 0 : left / LANES;
                     if (start == first_k) EACH_SUM own[r].vectors[vector + c] = 0;
-                    multiply(ARGS, own, vector, src + m, &panel, v, depth);
+                    multiply(ARGS, own, vector, src + m, &panel, v, depth, ahead);
                     if (finishes) store_sums(ARGS, own, vector, part_of(tile, m, left));
                 }
         }

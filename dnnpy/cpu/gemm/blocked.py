@@ -4,8 +4,18 @@ from ..._codegen.kernel import Launch
 from ..._codegen.problem import RAGGED_K, GemmProblem
 from ..._codegen.source import Source
 from ..._core.device_facts import DeviceFacts
+from ..._core.dtypes import DType
 from ..._core.extents import round_up
-from .tiles import Blocking, CpuGemm, has_integer_operands, has_runs, lanes, weights_k_group
+from .tiles import (
+    Blocking,
+    CpuGemm,
+    has_integer_operands,
+    has_panel_runs,
+    has_runs,
+    lanes,
+    requested_lines,
+    weights_k_group,
+)
 
 
 class GemmBlocked(CpuGemm):
@@ -17,7 +27,8 @@ class GemmBlocked(CpuGemm):
         height, width = register_tile(problem.rows, facts)
         source.define(
             PACKING=1,
-            IN_PLACE=False,
+            IN_PLACE=width == 4 and _needs_no_decoding(problem) and has_panel_runs(problem, facts),
+            REQUESTS=requested_lines(problem, facts, (height, width), 1),
             RAGGED_K=problem.is_ragged_k,
             HEIGHT=height,
             WIDTH=width,
@@ -33,6 +44,11 @@ class GemmBlocked(CpuGemm):
             facts=facts,
         )
         return [blocking.launch(source, problem, "gemm_blocked")]
+
+
+def _needs_no_decoding(problem: GemmProblem) -> bool:
+    has_parameters = any(name.startswith("weights_") for name in problem.views)
+    return problem.weights.dtype == DType.f32 and not (has_parameters or problem.is_ragged_k)
 
 
 def _fits_shorts(problem: GemmProblem) -> bool:

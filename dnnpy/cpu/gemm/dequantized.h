@@ -4,7 +4,16 @@
 
 typedef SrcRow BlockRow;
 typedef operands Slice[DEPTH][WIDTH];
+#if IN_PLACE
+typedef struct { Bytes stored; } Panel;
+#define multiplicand(k, v) adjacent_floats(TYPE_f32, panel->stored + 4 * (PANEL * (long)(k) + LANES * (v)))
+
+INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx n) {
+    panel->stored = address_of(weights, weights_offset(b, start, n));
+}
+#else
 typedef struct { Slice slices[VECTORS / WIDTH]; } Panel;
+#define multiplicand(k, v) panel->slices[left / WIDTH][k][v]
 
 #if WEIGHTS_BY_COLUMNS
 // Fills the panel with the weights as they are stored. Columns beyond the last repeat it.
@@ -53,6 +62,7 @@ INLINE void fill_panel(PARAMS, Panel* panel, idx b, idx start, idx stop, idx n) 
 #endif
     }
 }
+#endif
 
 #if SHORT_PAIRS
 // Two neighbours along K share a 32-bit lane, which x86 multiplies and adds in one instruction.
@@ -101,13 +111,15 @@ INLINE void prepare_src(PARAMS, BlockRow* block, Tile tile, int padded_rows, idx
     pair_src(block, padded_rows, depth);
 }
 
+#if !IN_PLACE
 INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx n) {
     fill_panel(ARGS, panel, b, start, start + depth, n);
     EACH_K_BEFORE_GROUP(b) ROLLED EACH_VECTOR_OF_PANEL PANEL_AT(k, v) = 0;
     pair_panel(panel, depth);
 }
+#endif
 
-INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth) {
+INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth, Ahead ahead) {
     operands partial[HEIGHT][WIDTH];
     EACH_REGISTER {
         partial[m][v] = 0;
@@ -119,7 +131,9 @@ INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Pan
 #else
 #pragma unroll 1
 #endif
-    for (int k = 0; k < STEPS(depth); k++)
-        EACH_REGISTER partial[m][v] += product(src[m].at[k], panel->slices[left / WIDTH][k][v]);
+    for (int k = 0; k < STEPS(depth); k++) {
+        request_rows(&ahead, SHORT_PAIRS ? 2 : 1);
+        EACH_REGISTER partial[m][v] += product(src[m].at[k], multiplicand(k, v));
+    }
     EACH_REGISTER sums[m].vectors[vector + v] += partial[m][v];
 }

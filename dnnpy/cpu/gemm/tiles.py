@@ -109,6 +109,20 @@ def has_nibble_words(problem: GemmProblem, facts: DeviceFacts) -> bool:
     )
 
 
+def has_panel_runs(problem: GemmProblem, facts: DeviceFacts) -> bool:
+    """Whether each panel of the weights is one run of memory, as `layouts` makes it."""
+    panel, (k, n) = panel_columns(facts), problem.weights.axes[-2:]
+    has_rows = problem.weights.is_contiguous(-1, panel) and n.padded % panel == 0
+    return has_nibble_words(problem, facts) or (has_rows and k.stride == panel and not k.blocks)
+
+
+def requested_lines(problem: GemmProblem, facts: DeviceFacts, tile: Tile, packing: int) -> int:
+    """REQUESTS in blocked.cl, for a register tile of so many rows and vectors."""
+    parts = ceil_div(problem.rows, tile[0]) * 4 // tile[1]
+    step_bytes = packing * panel_columns(facts) * problem.weights.dtype.bits // 8
+    return ceil_div(step_bytes, 64 * max(parts, 1)) * has_panel_runs(problem, facts)
+
+
 def _steps_by(axis: Axis, block: Block, stride: int) -> bool:
     return axis.blocks == (block,) and (axis.stride == stride or axis.padded == block.size)
 

@@ -16,7 +16,15 @@ from ..._core.extents import RUNTIME, round_up
 from ..._core.memory_desc import MemoryDesc
 from .blocked import register_tile
 from .stream import multiplies_pairs, suits_stream
-from .tiles import WITHIN_BF16, Blocking, CpuGemm, has_nibble_words, has_runs, lacks
+from .tiles import (
+    WITHIN_BF16,
+    Blocking,
+    CpuGemm,
+    has_nibble_words,
+    has_runs,
+    lacks,
+    requested_lines,
+)
 
 _BYTES, _NIBBLES = (DType.s8, DType.u8), (DType.s4, DType.u4)
 _SHORTEST_GROUP = 16
@@ -101,6 +109,8 @@ class _VectorGemm(_DotProductGemm):
         is_in_place = self._is_in_place(problem, facts)
         height, width = register_tile(problem.rows, facts)
         source.define(AMX=False, IN_PLACE=is_in_place, STEP_WORDS=2, WIDTH=width)
+        lines = requested_lines(problem, facts, (height, width), self.packing)
+        source.define(REQUESTS=0 if is_in_place else lines)
         deepest = 4096 if is_in_place else 512 * self.packing
         depth = deepest if problem.k == RUNTIME else min(deepest, round_up(problem.k, 512))
         rows, columns = 24 * self.lanes, 2048 if 0 <= problem.k <= depth else 512
@@ -163,6 +173,7 @@ class _Amx(_DotProductGemm):
         source.define(
             AMX=True,
             IN_PLACE=False,
+            REQUESTS=0,
             WIDTH=2,
             STEP_WORDS=min(16, self._group(problem, depth) // self.packing),
             TILE_DOT='"tdpbf16ps"' if self.packing == 2 else f'"tdpb{letters}d"',

@@ -34,7 +34,7 @@ INLINE void add_group(volatile operands* sums, Dots dots, const BlockRow* row, c
     (K % K_GROUP ? SMALLER(word + K_GROUP / PACKING, padded_words(depth)) : word + K_GROUP / PACKING)
 
 #if AMX
-INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth) {
+INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth, Ahead ahead) {
     Dots dots[HEIGHT][WIDTH];
     EACH_GROUP {
         const long end = GROUP_END;
@@ -47,13 +47,14 @@ INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Pan
 }
 
 #else
-INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth) {
+INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth, Ahead ahead) {
     if (!IN_PLACE) EACH_REGISTER prefetch_to_level(&sums[m].vectors[vector + v], 1);
     EACH_GROUP {
         if (LOADS_AS_IT_GOES) load_parameters(ARGS, panel, g, K_GROUP);
         Dots dots[HEIGHT][WIDTH];
         EACH_REGISTER dots[m][v] = 0;
         ROLLED for (const long end = GROUP_END; word < end; word += STEP_WORDS) UNROLLED for (int j = 0; j < STEP_WORDS; j++) {
+            request_rows(&ahead, PACKING);
             ints weights[WIDTH];
             UNROLLED for (int v = 0; v < WIDTH; v++) {
 #if IN_PLACE
