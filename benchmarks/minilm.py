@@ -48,6 +48,32 @@ def sessions(embedder, folder):
     return [onnxruntime.InferenceSession(path) for path in (plain, fused)]
 
 
+def stream_of_sentences(encoder, peers):
+    """Each length once, so that every sentence has its step recorded."""
+    sentences = [[[1] * length] for length in np.random.default_rng(0).permutation(128) + 1]
+
+    def own():
+        encoder.steps.clear()
+        for ids in sentences:
+            encoder(ids)
+
+    def peers_pass(peer):
+        for ids in sentences:
+            peer.run(None, {"ids": np.array(ids)})
+
+    own()
+    built = encoder.engine.programs_built
+    race("1 x 1 to 128, each new", own, *(functools.partial(peers_pass, peer) for peer in peers))
+    print(f"\nprograms: {built} after one pass, {encoder.engine.programs_built} after all")
+
+
+def race(name, *sides):
+    own, *others = np.array([[*map(time_on_host, sides)] for _ in range(ROUNDS)]).T / 1e3
+    best = min(others, key=np.median)
+    times = f"{np.median(own):.2f} | {np.median(best):.2f} | {np.median(best / own):.2f}x"
+    print(f"| {name} | {times} |", flush=True)
+
+
 @torch.no_grad()
 def main():
     stream, embedder = dnn.Stream(dnn.Engine("cpu")), Embedder(BertModel(CONFIG)).eval()
@@ -62,16 +88,8 @@ def main():
         sides += [functools.partial(peer.run, None, {"ids": ids.numpy()}) for peer in peers]
         for side in sides:
             np.testing.assert_allclose(np.reshape(side(), (len(ids), -1)), embedder(ids), atol=1e-5)
-        own, *others = np.array([[*map(time_on_host, sides)] for _ in range(ROUNDS)]).T / 1e3
-        best = min(others, key=np.median)
-        times = f"{np.median(own):.2f} | {np.median(best):.2f} | {np.median(best / own):.2f}x"
-        print(f"| {shape[0]} x {shape[1]} | {times} |", flush=True)
-    for turn in ("first", "second"):
-        for length in range(1, 129):
-            encoder([[1] * length] * (1 + length % 3))
-        print(
-            f"programs after the {turn} pass over 1 to 128 tokens: {stream.engine.programs_built}"
-        )
+        race(f"{shape[0]} x {shape[1]}", *sides)
+    stream_of_sentences(encoder, peers)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Encoder:
     def __init__(self, stream, checkpoint, dtype="f32"):
         self.stream, self.engine, self.checkpoint = stream, stream.engine, checkpoint
         self.dtype, self.config = dtype, checkpoint.config
+        self.steps, self.most_tokens = {}, 0
         kind = self.config.get("model_type"), self.config.get("hidden_act")
         if kind != ("bert", "gelu"):
             raise ValueError(
@@ -107,40 +108,61 @@ class Encoder:
         name = name if name in self.checkpoint.names else f"bert.{name}"
         return self.checkpoint.tensor(name).astype(np.float32)
 
-    def upload(self, values, dtype=None):
-        return Memory.from_numpy(self.engine, values, MemoryDesc(values.shape, dtype or self.dtype))
+    def upload(self, values):
+        return Memory.from_numpy(self.engine, values, MemoryDesc(values.shape, self.dtype))
 
     def __call__(self, sentences):
         """Takes a list of token ids for each sentence, and returns vectors of length 1."""
         lengths = np.array([len(ids) for ids in sentences])
-        batch, length, stream = len(sentences), int(lengths.max()), self.stream
-        ids = np.array([[*ids, *[0] * (length - len(ids))] for ids in sentences])
-        shares = (np.arange(length) < lengths[:, None, None]) / lengths[:, None, None]
-        ids, lengths, shares = map(self.upload, (ids, lengths, shares), ("s32", "s32", "f32"))
-        x, mixed, qkv, wide = (
-            Memory(self.engine, MemoryDesc((batch, length, width), self.dtype))
-            for width in (self.width, self.width, 3 * self.width, self.config["intermediate_size"])
+        shape = len(sentences), int(lengths.max())
+        step, inputs, means = self.steps[shape] = self.steps.get(shape) or self.record(*shape)
+        ids = [[*ids, *[0] * (shape[1] - len(ids))] for ids in sentences]
+        shares = (np.arange(shape[1]) < lengths[:, None, None]) / lengths[:, None, None]
+        for memory, values in zip(inputs, (ids, lengths, shares), strict=True):
+            memory.write(self.stream, values, blocking=False)
+        step(self.stream)
+        vectors = means.numpy()[:, 0]
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    def record(self, batch, length):
+        """The step for one shape, with its inputs and its result. Nothing is compiled."""
+        widths = (self.width, self.width, 3 * self.width, self.config["intermediate_size"])
+        descs = [MemoryDesc((batch, length, width), self.dtype) for width in widths]
+        if batch * length > self.most_tokens:  # All steps share the largest one's activations.
+            self.steps, self.most_tokens = {}, 2 * batch * length
+            self.activations = [
+                Memory(self.engine, MemoryDesc((self.most_tokens, width), self.dtype))
+                for width in widths
+            ]
+        x, mixed, qkv, wide = map(Memory.view, self.activations, descs)
+        ids, lengths, shares, means = (
+            Memory(self.engine, MemoryDesc(dims, dtype))
+            for dims, dtype in (
+                ((batch, length), "s32"),
+                ((batch,), "s32"),
+                ((batch, 1, length), "f32"),
+                ((batch, 1, self.width), "f32"),
+            )
         )
         parts = (qkv.submemory(x.desc.dims, (0, 0, i * self.width)) for i in range(3))
         views = (memory.view(self.by_head(memory.desc)) for memory in (*parts, mixed))
         by_head = dict(zip(("query", "key", "value", "dst"), views, strict=True))
 
-        self.gather.execute(stream, src=self.words, indices=ids, dst=x)
         places = self.places.submemory((1, length, self.width), (0, 0, 0))
-        self.add.execute(stream, src_0=x, src_1=places, dst=x)
-        self.first_norm(x, x)
-        for project, add_mixed, norm, expand, add_contracted, last_norm in self.layers:
-            project(x, qkv)
-            self.attention.execute(stream, kv_lengths=lengths, **by_head)
-            add_mixed(mixed, x)
-            norm(x, x)
-            expand(x, wide)
-            add_contracted(wide, x)
-            last_norm(x, x)
-        means = Memory(self.engine, MemoryDesc((batch, 1, self.width), "f32"))
-        self.pool.execute(stream, src=shares, weights=x, dst=means)
-        vectors = means.numpy()[:, 0]
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        with (stream := self.stream).record() as step:
+            self.gather.execute(stream, src=self.words, indices=ids, dst=x)
+            self.add.execute(stream, src_0=x, src_1=places, dst=x)
+            self.first_norm(x, x)
+            for project, add_mixed, norm, expand, add_contracted, last_norm in self.layers:
+                project(x, qkv)
+                self.attention.execute(stream, kv_lengths=lengths, **by_head)
+                add_mixed(mixed, x)
+                norm(x, x)
+                expand(x, wide)
+                add_contracted(wide, x)
+                last_norm(x, x)
+            self.pool.execute(stream, src=shares, weights=x, dst=means)
+        return step, (ids, lengths, shares), means
 
 
 def run(options):

@@ -72,7 +72,7 @@ def test_minilm_gives_transformers_vectors_and_builds_no_more_for_new_lengths(rn
     model, engine = randomized(transformers.BertModel(config), tmp_path), dnn.Engine()
     encoder = example("minilm")["Encoder"](dnn.Stream(engine), Checkpoint(tmp_path))
     built = engine.programs_built
-    for lengths in ([1], [7, 3, 19], [40, 33]):
+    for lengths in ([1], [7, 3, 19], [2, 19, 11], [40, 33], [70, 70], [5, 19, 1]):
         sentences = [rng.integers(0, 50, length).tolist() for length in lengths]
         means = [model(torch.tensor([ids])).last_hidden_state.mean(1) for ids in sentences]
         expected = torch.nn.functional.normalize(torch.cat(means)).numpy()
