@@ -98,6 +98,16 @@ def test_with_no_device_it_says_what_to_install():
     assert process.returncode == 2 and "pyopencl" in output and "pip install" in errors
 
 
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize(
+    "describe", [pytest.param(describe, id=label) for label, describe in cases.checked()]
+)
+def test_each_case_passes_on_every_kernel(engine, describe):
+    lowering = examine.lowerings_of(describe(engine))[0]
+    for kernel in set(lowering.selection.ranked) - {lowering.kernels[-1]}:
+        assert examine._check(engine, kernel, describe) == "ok"
+
+
 def test_the_cases_reach_every_generic_kernel_of_their_primitives(engine):
     reached = {kernel.name for kernel in examine._usable_kernels(engine)}
     lists = [examine.lowerings_of(describe(engine))[0].kernels for _, describe in cases.checked()]

@@ -326,6 +326,15 @@ def large_problems():
     yield made(dnn.ReorderDesc, rows, Desc(rows.dims, "u8"), Attr(found, found))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_runtime_concat_is_checked(engine, trials, monkeypatch, axis):
+    monkeypatch.setattr(kernel_module, "RUN_ON", {})
+    srcs = [Desc((RUNTIME, 256), "f16"), Desc((RUNTIME, 256), "f32"), Desc((RUNTIME, 256), "f16")]
+    assert [
+        dnn.ConcatDesc(engine, srcs, axis, Desc((RUNTIME, 256 * 3**axis), "f16")).impl
+    ] == trials
+
+
 def rows_of(length):
     return Desc((RUNTIME, length), "f16")
 

@@ -76,7 +76,7 @@ class Checker:
         self, kernel: Kernel[Any], reference: Kernel[Any], small: Small, facts: DeviceFacts
     ) -> str:
         engine = next(filter(None, (ref() for ref in self._engines.valuerefs())))
-        plans = [plan(each, small.compiled, facts) for each in (kernel, reference)]
+        plans = _plans(kernel, reference, small, facts)
         name = _entry_name(engine, plans, small)
         if (entry := disk_cache.read(_DISK_FORMAT, name)) is not None:
             return entry.decode()
@@ -112,7 +112,7 @@ def check_afresh(
 ) -> str:
     """The fault, or "". No earlier verdict is read, and this one takes its place on disk."""
     small, facts = _stand_in(kernel, problem, backend_of(engine).facts, None)
-    plans = [plan(each, small.compiled, facts) for each in (kernel, reference)]
+    plans = _plans(kernel, reference, small, facts)
     fault = _compare(engine, kernel, plans, small)
     disk_cache.write(_DISK_FORMAT, _entry_name(engine, plans, small), fault.encode())
     return fault
@@ -144,6 +144,14 @@ def _stand_in(
     if smallest is None:
         raise Unchecked(reason)
     return smallest
+
+
+def _plans(
+    kernel: Kernel[Any], reference: Kernel[Any], small: Small, facts: DeviceFacts
+) -> tuple[list[Step], list[Step]]:
+    """A reference that takes no RUNTIME values is compiled for the actual ones."""
+    known = small.actual if small.compiled.features - reference.features else small.compiled
+    return plan(kernel, small.compiled, facts), plan(reference, known, facts)
 
 
 def _compare(
