@@ -322,6 +322,8 @@ def large_problems():
         yield made(dnn.GroupNormDesc, image, Desc((320,), "f16"), groups=32)
     yield made(dnn.ResamplingDesc, "linear", half, image)
     yield made(dnn.ReductionDesc, "mean", Desc((64, 9001, 384), "f16"), Desc((64, 1, 384), "f32"))
+    padded = (Desc((rows, 3, 2), "f32", "aBC4b2c") for rows in (3, 7))
+    yield made(dnn.FullyConnectedBackwardDataDesc, *padded, Desc((3, 7), "f32"))
     found = {"dst": Quant(0b01, mode="dynamic")}
     yield made(dnn.ReorderDesc, rows, Desc(rows.dims, "u8"), Attr(found, found))
 
