@@ -41,6 +41,8 @@ class Tiling:
     min_split_keys: int = 64
     max_split_keys: int = MAX_INDEX
     """A longer sequence is split even in a full device, so that it does not finish alone."""
+    last_split_combines: bool = False
+    """Whether the kernel calls `end_split`, in place of a second launch."""
 
     def tiles(self, problem: AttentionProblem) -> int:
         """A ragged batch gets a spare tile for each sequence; see tiles.h."""
@@ -92,6 +94,9 @@ class Tiling:
         if self.resident:
             source.value("USED_ROWS", self._used_rows, per_call=True)
             source.define(COMBINE_PARTS=_combine_parts(problem, facts))
+            source.define(LAST_SPLIT_COMBINES=self.last_split_combines)
+            if self.last_split_combines:
+                source.split_k_workspace(lambda p: self.tiles(p) * (self.splits(p) > 1))
             columns = round_up(problem.n, 8)
             source.scratch("partial_dst", DType.f32, lambda p: self._partial_rows(p) * columns)
             source.scratch("partial_softmax", DType.f32, lambda p: self._partial_rows(p) * 2)
@@ -114,10 +119,10 @@ class Tiling:
         def combine_grid(p: AttentionProblem) -> Grid:
             return (self._partial_rows(p) // self.splits(p) * threads,), (threads,)
 
-        return [
-            source.launch(path, "attention", grid, binary_edits=binary_edits),
-            source.launch(path, "combine", combine_grid, binary_edits=binary_edits),
-        ]
+        first = source.launch(path, "attention", grid, binary_edits=binary_edits)
+        if self.last_split_combines:
+            return [first]
+        return [first, source.launch(path, "combine", combine_grid, binary_edits=binary_edits)]
 
     def _most_keys(self, problem: AttentionProblem) -> int:
         if problem.window and problem.causal:

@@ -102,6 +102,14 @@ def test_one_recording_serves_every_step(engine, stream, rng):
         np.testing.assert_array_equal(memories["lse"].numpy(), results["lse"])
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_the_splits_of_few_long_rows_are_joined_in_every_call(engine, stream, rng, queries):
+    arguments = problem(queries, 1500, (2, 1), 40, batch=1)
+    for _ in range(2):
+        check_attention(dnn.AttentionDesc(engine, **arguments), stream, rng, arguments)
+
+
 def test_bad_lengths_and_pages_are_clamped(engine, stream, rng):
     arguments = CASES["decode"]
     for pd in every_kernel(engine, arguments):

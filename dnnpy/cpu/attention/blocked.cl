@@ -132,4 +132,5 @@ CPU_KERNEL void attention(PARAMS) {
     }
     release_tiles();
     ROLLED for (int p = 0; p < used; p++) store_panel(ARGS, tile, p * PANEL_ROWS, &panels[p]);
+    end_split(ARGS, tile);
 }

@@ -76,4 +76,5 @@ CPU_KERNEL void attention(PARAMS) {
         ROLLED for (int c = 0; c < VALUE_CHUNKS; c++)
             store_split(ARGS, tile, r, c * 8, (Partial){sums[r].chunks[c], softmax});
     }
+    end_split(ARGS, tile);
 }

@@ -42,7 +42,12 @@ class _CpuAttention(Kernel[AttentionProblem]):
         rows, keys = self.tile(problem, facts)
         resident = _TILES_PER_CORE * facts.compute_units
         tiling = Tiling(
-            rows=rows, keys=keys, threads=1, resident=resident, min_split_keys=_MIN_SPLIT_KEYS
+            rows=rows,
+            keys=keys,
+            threads=1,
+            resident=resident,
+            min_split_keys=_MIN_SPLIT_KEYS,
+            last_split_combines=compiles_natively(facts),
         )
         source = tiling.source(problem, facts)
         source.define(LANES=lanes(facts), NATIVE_CODE=compiles_natively(facts), **self.constants)

@@ -41,15 +41,10 @@ INLINE Partial merged_in_group(Partial own, const int parts, const int width, lo
     return own;
 }
 
-kernel __attribute__((reqd_work_group_size(COMBINE_PARTS * VALUE_CHUNKS, 1, 1))) void combine(PARAMS) {
-    local float shared[10 * COMBINE_PARTS * VALUE_CHUNKS] __attribute__((aligned(32)));
-    const uint group = get_group_id(0), item = get_local_id(0);
-    const Tile tile = tile_at(ARGS, group / (uint)USED_ROWS, 0);
-    const idx r = group % (uint)USED_ROWS, n = item % VALUE_CHUNKS * 8;
-    if (r >= tile.rows || tile.splits == 1) return;
-
+// Part `part` of the splits of the tile's row r, from column n on.
+INLINE Partial merged_splits(PARAMS, Tile tile, idx r, idx n, idx part) {
     Partial total = EMPTY_PARTIAL;
-    for (idx first = item / VALUE_CHUNKS; first < tile.splits; first += 4 * COMBINE_PARTS) {
+    for (idx first = part; first < tile.splits; first += 4 * COMBINE_PARTS) {
         Partial loaded[4];  // All before the first is used, so that their latencies overlap.
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -61,6 +56,29 @@ kernel __attribute__((reqd_work_group_size(COMBINE_PARTS * VALUE_CHUNKS, 1, 1)))
         for (int i = 0; i < 4; i++)
             if (first + i * COMBINE_PARTS < tile.splits) total = merged(total, loaded[i]);
     }
-    total = merged_in_group(total, COMBINE_PARTS, VALUE_CHUNKS, shared);
+    return total;
+}
+
+#if LAST_SPLIT_COMBINES
+// On a CPU a launch costs more than the join, so the split that ends last does it.
+INLINE void end_split(PARAMS, Tile tile) {
+    if (tile.splits == 1 || __atomic_add_fetch(split_k_ptr + tile.index, 1, __ATOMIC_ACQ_REL) < tile.splits) return;
+    split_k_ptr[tile.index] = 0;
+    for (idx r = 0; r < tile.rows; r++)
+        for (idx n = 0; n < VALUE_SIZE; n += 8) store_row(ARGS, row_of(tile, r), n, merged_splits(ARGS, tile, r, n, 0));
+}
+#else
+#define end_split(params, tile)
+
+kernel __attribute__((reqd_work_group_size(COMBINE_PARTS * VALUE_CHUNKS, 1, 1))) void combine(PARAMS) {
+    local float shared[10 * COMBINE_PARTS * VALUE_CHUNKS] __attribute__((aligned(32)));
+    const uint group = get_group_id(0), item = get_local_id(0);
+    const Tile tile = tile_at(ARGS, group / (uint)USED_ROWS, 0);
+    const idx r = group % (uint)USED_ROWS, n = item % VALUE_CHUNKS * 8;
+    if (r >= tile.rows || tile.splits == 1) return;
+
+    const Partial own = merged_splits(ARGS, tile, r, n, item / VALUE_CHUNKS);
+    const Partial total = merged_in_group(own, COMBINE_PARTS, VALUE_CHUNKS, shared);
     if (item < VALUE_CHUNKS) store_row(ARGS, row_of(tile, r), n, total);
 }
+#endif
