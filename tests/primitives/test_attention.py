@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 import dnnpy as dnn
 from dnnpy import RUNTIME, Attr, Quant
 from dnnpy import MemoryDesc as Desc
+from dnnpy._runtime.memory import memory_over
 from dnnpy.post_ops import Binary, Eltwise
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -108,6 +109,8 @@ def test_the_splits_of_few_long_rows_are_joined_in_every_call(engine, stream, rn
     arguments = problem(queries, 1500, (2, 1), 40, batch=1)
     for _ in range(2):
         check_attention(dnn.AttentionDesc(engine, **arguments), stream, rng, arguments)
+    if counters := stream._queue.workspace(0, 0).split_k:
+        assert not memory_over(engine, Desc((counters.size,), "u8"), counters, 0).numpy().any()
 
 
 def test_bad_lengths_and_pages_are_clamped(engine, stream, rng):
