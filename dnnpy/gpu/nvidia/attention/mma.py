@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...._codegen.attention_problem import AttentionProblem
 from ...._codegen.attention_tiles import Tiling, check_tileable
 from ...._codegen.kernel import Kernel, Launch, Refusal, require
+from ...._codegen.problem import MAX_INDEX
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
@@ -87,7 +88,7 @@ class _MmaAttention(Kernel[AttentionProblem]):
             resident=groups * facts.compute_units,
             # A split must read several times the bytes of the partial sums that it writes.
             min_split_keys=(4 if is_decode else 8) * tile.rows,
-            **({"max_split_keys": _MAX_SPLIT_KEYS} if is_decode else {}),
+            max_split_keys=_MAX_SPLIT_KEYS if is_decode else MAX_INDEX,
         )
         source = tiling.source(problem, facts)
         define_operands(source, problem)
