@@ -26,7 +26,7 @@ class Encoder:
     def __init__(self, stream, checkpoint, dtype="f32"):
         self.stream, self.engine, self.checkpoint = stream, stream.engine, checkpoint
         self.dtype, self.config = dtype, checkpoint.config
-        self.steps, self.most_tokens = {}, 0
+        self.steps, self.activations, self.most_tokens = {}, [], 0
         kind = self.config.get("model_type"), self.config.get("hidden_act")
         if kind != ("bert", "gelu"):
             raise ValueError(
@@ -115,7 +115,9 @@ class Encoder:
         """Takes a list of token ids for each sentence, and returns vectors of length 1."""
         lengths = np.array([len(ids) for ids in sentences])
         shape = len(sentences), int(lengths.max())
-        step, inputs, means = self.steps[shape] = self.steps.get(shape) or self.record(*shape)
+        if shape not in self.steps:
+            self.steps[shape] = self.record(*shape)
+        step, inputs, means = self.steps[shape]
         ids = [[*ids, *[0] * (shape[1] - len(ids))] for ids in sentences]
         shares = (np.arange(shape[1]) < lengths[:, None, None]) / lengths[:, None, None]
         for memory, values in zip(inputs, (ids, lengths, shares), strict=True):
@@ -129,7 +131,8 @@ class Encoder:
         widths = (self.width, self.width, 3 * self.width, self.config["intermediate_size"])
         descs = [MemoryDesc((batch, length, width), self.dtype) for width in widths]
         if batch * length > self.most_tokens:  # All steps share the largest one's activations.
-            self.steps, self.most_tokens = {}, 2 * batch * length
+            self.steps.clear()
+            self.most_tokens = 2 * batch * length
             self.activations = [
                 Memory(self.engine, MemoryDesc((self.most_tokens, width), self.dtype))
                 for width in widths

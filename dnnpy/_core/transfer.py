@@ -47,6 +47,7 @@ class Transfer:
         """Whether half of some byte belongs to another tensor."""
 
         layout = layout_of(desc)
+        # A block of one element has any stride, and would break up a run.
         digits = [digit for axis in layout.axes for digit in axis.digits if digit.size != 1]
         runs = _joined(sorted((d for d in digits if d.stride), key=lambda digit: digit.stride))
         run = runs.pop(0).size if runs and runs[0].stride == 1 else 1

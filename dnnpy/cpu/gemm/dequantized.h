@@ -7,10 +7,6 @@ typedef operands Slice[DEPTH][WIDTH];
 #if IN_PLACE
 typedef struct { Bytes stored; } Panel;
 #define multiplicand(k, v) adjacent_floats(TYPE_f32, panel->stored + 4 * (PANEL * (long)(k) + LANES * (v)))
-
-INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx n) {
-    panel->stored = address_of(weights, weights_offset(b, start, n));
-}
 #else
 typedef struct { Slice slices[VECTORS / WIDTH]; } Panel;
 #define multiplicand(k, v) panel->slices[left / WIDTH][k][v]
@@ -111,13 +107,15 @@ INLINE void prepare_src(PARAMS, BlockRow* block, Tile tile, int padded_rows, idx
     pair_src(block, padded_rows, depth);
 }
 
-#if !IN_PLACE
 INLINE void prepare_panel(PARAMS, Panel* panel, idx b, idx start, int depth, idx n) {
+#if IN_PLACE
+    panel->stored = address_of(weights, weights_offset(b, start, n));
+#else
     fill_panel(ARGS, panel, b, start, start + depth, n);
     EACH_K_BEFORE_GROUP(b) ROLLED EACH_VECTOR_OF_PANEL PANEL_AT(k, v) = 0;
     pair_panel(panel, depth);
-}
 #endif
+}
 
 INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Panel* panel, int left, int depth, Ahead ahead) {
     operands partial[HEIGHT][WIDTH];
@@ -125,7 +123,7 @@ INLINE void multiply(PARAMS, SumsRow* sums, int vector, const BlockRow* src, Pan
         partial[m][v] = 0;
         prefetch_to_level(&sums[m].vectors[vector + v], 1);
     }
-    // Unrolled, other kinds of steps get reordered, and no longer fit the registers.
+    // If other kinds of steps are unrolled, the compiler reorders them and spills registers.
 #if LANES == 8 && !INTEGER_OPERANDS && defined(__SPIR__)
 #pragma unroll 4
 #else

@@ -178,16 +178,12 @@ def _concat(problem: ConcatProblem, growth: int) -> tuple[ConcatProblem, Extents
     axis, shape = problem.axis, _shape(problem, problem.dst, growth)
     unit = math.lcm(_ALIGNMENT, _unit(problem.views.values(), axis - len(shape)))
     lengths, starts, old_end, end = {}, {}, 0, 0
-
-    def gap_before(start: int) -> int:
-        """For the sources that are in place, of which a dst with RUNTIME values has none."""
-        return 0 if problem.features else _like(start - old_end, unit, unit)
-
+    has_gaps = not problem.features  # Sources in place leave them, and need known sizes.
     for name, start in problem.starts.items():
-        starts[name] = end + gap_before(start)
+        starts[name] = end + (_like(start - old_end, unit, unit) if has_gaps else 0)
         lengths[name] = _like(problem.extent(name), 2 * unit * growth, unit)
         old_end, end = start + problem.extent(name), starts[name] + lengths[name]
-    lengths["dst"] = end + gap_before(problem.extent("dst"))
+    lengths["dst"] = end + (_like(problem.extent("dst") - old_end, unit, unit) if has_gaps else 0)
     extents = {
         name: (*shape[:axis], lengths[name.removesuffix("_scales")], *shape[axis + 1 :])
         for name in problem.views
