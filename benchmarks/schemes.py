@@ -128,6 +128,16 @@ def measure(torch, pd, **given):
     return time_torch([functools.partial(run, call) for call in calls], 3), nbytes
 
 
+def time_scaled_mm(torch, m):
+    """The peer of fp8, with scales of 1 x 128 and 128 x 128."""
+    src, weights = (torch.randn(rows, K, device="cuda").to(torch.float8_e4m3fn) for rows in (m, N))
+    by_token = torch.rand(K // 128, m, device="cuda").T
+    by_block = torch.rand(N // 128, K // 128, device="cuda").T
+    multiply = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+    copies = [weights.clone().T for _ in range(copies_for(weights.nbytes))]
+    return time_torch([functools.partial(multiply, src, w, by_token, by_block) for w in copies], 3)
+
+
 def time_layers(torch, schemes, rows):
     weights = [torch.randn(N, K, device="cuda").bfloat16() for _ in range(copies_for(2 * N * K))]
     cublas = {}
@@ -136,6 +146,8 @@ def time_layers(torch, schemes, rows):
         cublas[m] = time_torch([functools.partial(torch.mm, src, each.T) for each in weights], 3)
     print(f"| scheme | M = {' | '.join(map(str, rows))} |\n{'|---' * (len(rows) + 1)}|")
     print("| cuBLAS bf16 |", " | ".join(f"{cublas[m]:.1f}" for m in rows), "|", flush=True)
+    cells = ("" if m % 16 else f"{time_scaled_mm(torch, m):.1f}" for m in rows)
+    print("| torch._scaled_mm, for fp8 |", " | ".join(cells), "|", flush=True)
     read_time = functools.cache(
         functools.partial(time_plain_read, dnn.Stream(dnn.Engine("gpu", runtime="opencl")))
     )

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Mapping
 
 import ml_dtypes
 
@@ -32,8 +32,8 @@ def epilogue_source(problem: Problem) -> str:
     """`epilogue` and `epilogue8`: from a sum to the value that is converted to dst's type."""
     headers = ["eltwise"] * bool(problem.post_ops) + ["random"] * _draws(problem)
     text = "".join(f'#include "_codegen/include/{header}.h"\n' for header in headers)
-    text += _function("epilogue", "real", _steps(problem, ""))
-    text += _function("epilogue8", "real8", _vector_steps(problem))
+    text += _function("epilogue", "real", _steps(problem, "", {}))
+    text += _function("epilogue8", "real8", _vector_steps(problem, {}))
     text += '#include "_codegen/include/results.h"\n'
     if glu := glu_of(problem.post_ops):
         text += (
@@ -54,26 +54,46 @@ def _glu_expression(glu: Glu) -> str:
 
 
 def fetching_epilogue_source(problem: Problem) -> str:
-    """`epilogue8` in two halves, for a kernel that has other work while its operands load.
+    """`epilogue8` in parts, for a kernel that has other work while its operands load.
 
-    `fetch_sides(ARGS, b, m, n)` loads the first few, and `epilogue8_with` takes the result.
+    `fetch_constants(ARGS)` loads those that are one number, `fetch_sides(ARGS, b, m, n)` the first
+    few others, and `epilogue8_with` takes both results.
     """
-    names = [name for name in problem.views if name.startswith(("bias", "post_op_"))]
+    views = problem.views
+    names = [name for name in views if name.startswith(("bias", "post_op_", "dst_"))]
     if glu_of(problem.post_ops):  # glu.h loads its own.
         names = []
-    totals = itertools.accumulate(problem.views[name].dtype.bits for name in names)
-    fetched = [name for name, bits in zip(names, totals, strict=True) if bits <= _FETCHED_BITS]
+    numbers = {name: f"{name}_load(0, 0, 0)" for name in names if views[name].is_constant}
+    sides = [name for name in names if name not in numbers]
+    totals = itertools.accumulate(views[name].dtype.bits for name in sides)
+    sides = [name for name, bits in zip(sides, totals, strict=True) if bits <= _FETCHED_BITS]
     # As words, since each narrower element would take a whole register.
-    types = {name: f"uint{max(8, problem.views[name].dtype.bits) // 4}" for name in fetched}
-    fields = "".join(f"{types[name]} {name}; " for name in fetched) or "char none; "
-    values = ", ".join(f"as_{types[name]}({name}_get8(b, m, n))" for name in fetched)
+    types = {name: f"uint{max(8, views[name].dtype.bits) // 4}" for name in sides}
+    fetched = {name: f"(T)constants.{name}" for name in numbers} | {
+        name: f"{name}_decode8(as_{storage_type(views[name].dtype)}8(sides.{name}))"
+        for name in sides
+    }
     steps = _vector_steps(problem, fetched)
     if problem.dst.dtype.bits == 8:  # As in oneDNN. Dividing would take longer than all the rest.
         steps = [step.replace("x /= ", "x *= (T)1 / ") for step in steps]
+        if "dst_scales" in numbers:
+            numbers["dst_scales"] = f"1 / {numbers['dst_scales']}"
+            steps = [step.replace("(T)1 / (T)constants.dst_", "constants.dst_") for step in steps]
+    words = {f"{types[name]} {name}": f"as_{types[name]}({name}_get8(b, m, n))" for name in sides}
     return (
-        f"typedef struct {{ {fields}}} Sides;\n"
-        f"INLINE Sides fetch_sides(PARAMS, idx b, idx m, idx n) {{ return (Sides){{{values}}}; }}\n"
-    ) + _function("epilogue8_with", "real8", steps, "Sides sides, ")
+        _fetcher("Constants", "", {f"real {name}": load for name, load in numbers.items()})
+        + _fetcher("Sides", ", idx b, idx m, idx n", words)
+        + _function("epilogue8_with", "real8", steps, "Constants constants, Sides sides, ")
+    )
+
+
+def _fetcher(struct: str, parameters: str, fields: Mapping[str, str]) -> str:
+    """A struct, and the function that fills each of its fields."""
+    return (
+        f"typedef struct {{ {'; '.join(fields) or 'char none'}; }} {struct};\n"
+        f"INLINE {struct} fetch_{struct.lower()}(PARAMS{parameters}) "
+        f"{{ return ({struct}){{{', '.join(fields.values())}}}; }}\n"
+    )
 
 
 def _function(name: str, real: str, steps: list[str], parameters: str = "") -> str:
@@ -92,20 +112,18 @@ def _row_major_index(problem: Problem) -> str:
     return f"((ulong)b * M + m) * {'(N / 2)' if glu_of(problem.post_ops) else 'N'} + n"
 
 
-def _vector_steps(problem: Problem, fetched: Container[str] = ()) -> list[str]:
+def _vector_steps(problem: Problem, fetched: Mapping[str, str]) -> list[str]:
     if not _draws(problem):
         return _steps(problem, "8", fetched)
     lanes = (f"epilogue(ARGS, x.s{lane}, b, m, n + {lane})" for lane in range(8))
     return [f"x = (real8)({', '.join(lanes)});"]
 
 
-def _steps(problem: Problem, width: str, fetched: Container[str] = ()) -> list[str]:
+def _steps(problem: Problem, width: str, fetched: Mapping[str, str]) -> list[str]:
     views, place = problem.views, _row_major_index(problem)
 
     def load(name: str) -> str:
-        if name in fetched:
-            return f"{name}_decode8(as_{storage_type(views[name].dtype)}8(sides.{name}))"
-        return f"{name}_load{width}(b, m, n)"
+        return fetched.get(name, f"{name}_load{width}(b, m, n)")
 
     steps = []
     if "bias" in views and not glu_of(problem.post_ops):

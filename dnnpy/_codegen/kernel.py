@@ -31,6 +31,7 @@ def _is_x86(facts: DeviceFacts) -> bool:
 RUN_ON: dict[str, Callable[[DeviceFacts], bool]] = {
     "intel": lambda facts: _is_x86(facts) and "Intel" in facts.platform,
     "cpu": _is_x86,
+    "nvidia": lambda facts: facts.nvidia_sm == 90 and facts.cuda_version >= (13, 0),
     "generic": lambda facts: _is_x86(facts) or facts.nvidia_sm == 90,
 }
 """By family, the kinds of device on which the tests have passed; see docs/guides/devices.md."""

@@ -194,7 +194,7 @@ class Source(Generic[P]):
         self._buffers[view.argument] = view.dtype.bits
         if view.written:
             self._written.add(view.argument)
-        if view.argument.startswith(TEMPORARY_PREFIX):
+        if view.argument.startswith(TEMPORARY_PREFIX) and not view.patches:
             self._scratch[view.argument] = lambda p: p.views[name].desc.nbytes
         batch = self.batch_indices(name)
         indices = [*batch, "i", "j"][len(batch) + 2 - len(view.extents) :]

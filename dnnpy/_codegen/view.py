@@ -70,6 +70,10 @@ class View:
         along = self.axes[axis]
         return along.extent != 1 and (along.stride != 0 or bool(along.blocks))
 
+    @property
+    def is_constant(self) -> bool:
+        return not any(map(self.varies, range(len(self.extents))))
+
     def run(self, axis: int) -> int:
         """How many neighbours along `axis` read the same element."""
         return self.groups[axis] if self.varies(axis) else self.extents[axis]

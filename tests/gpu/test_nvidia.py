@@ -39,6 +39,16 @@ def describe(stream, problem, impl):
     return dnn.MatmulDesc(stream.engine, **problem, impl=impl)
 
 
+def with_each_tile(engine, monkeypatch, make):
+    lowering = make()._state.lowerings[0]
+    kernel, facts = lowering.selection.ranked[0], engine._backend.facts
+    for tile in kernel.candidates(lowering.folded, facts):
+        tuning = FrozenMap({kernel.tuning_key(lowering.folded): tuple(tile)})
+        monkeypatch.setattr(engine._backend, "facts", attrs.evolve(facts, tuning=tuning))
+        assert kernel.tile(lowering.folded, engine._backend.facts) == tile
+        yield make()
+
+
 def on(setups, names):
     """Turing's tensor cores multiply neither bf16 nor tf32."""
     return [
@@ -88,6 +98,14 @@ def test_convolution(nvidia, rng, name):
     assert impls
     for impl in impls:
         check_convolution(kind(nvidia.engine, **arguments, impl=impl), nvidia, rng, arguments)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", ["3x3", "long K"])
+def test_every_tile_of_a_convolution(nvidia, rng, monkeypatch, name):
+    kind, arguments = LAYERS[name]
+    for pd in with_each_tile(nvidia.engine, monkeypatch, lambda: kind(nvidia.engine, **arguments)):
+        check_convolution(pd, nvidia, rng, arguments)
 
 
 @pytest.mark.sampled(4)
@@ -146,14 +164,8 @@ def test_the_first_use_check_passes_a_right_kernel(nvidia, monkeypatch, name):
     ],
 )
 def test_every_tile_that_the_tuner_may_choose(nvidia, rng, monkeypatch, impl, problem):
-    engine = nvidia.engine
-    lowering = describe(nvidia, problem, impl)._state.lowerings[0]
-    kernel, facts = lowering.selection.ranked[0], engine._backend.facts
-    for tile in kernel.candidates(lowering.folded, facts):
-        tuning = FrozenMap({kernel.tuning_key(lowering.folded): tuple(tile)})
-        monkeypatch.setattr(engine._backend, "facts", attrs.evolve(facts, tuning=tuning))
-        assert kernel.tile(lowering.folded, engine._backend.facts) == tile
-        check_matmul(describe(nvidia, problem, impl), nvidia, rng)
+    for pd in with_each_tile(nvidia.engine, monkeypatch, lambda: describe(nvidia, problem, impl)):
+        check_matmul(pd, nvidia, rng)
 
 
 def test_runtime_m_builds_nothing_after_create(nvidia, rng):

@@ -81,7 +81,11 @@ TARGETS = [
 def test_tensor_cores_fit_without_spills(engine, facts, layer, tmp_path):
     [lowering] = lowerings_of(with_facts(layer(engine), facts))
     assert lowering.impl.startswith("nvidia"), "\n".join(lowering.explanation())
-    (text,) = set(ptxas.programs(lowering))
+    texts = ptxas.programs(lowering)
+    text = texts[-1]
+    assert len(set(texts)) == (
+        3 if layer is LAYERS["stem"] else 1
+    )  # Its operands are padded first.
     ptx = ptxas.compile_to_ptx(text, facts)
     assert re.search(rb"mma\.sync\.aligned|wgmma\.mma_async", ptx)
     report = ptxas.assemble(text, facts, tmp_path, for_cuda=bool(facts.dynamic_shared))

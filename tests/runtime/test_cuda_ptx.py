@@ -37,6 +37,12 @@ def test_every_kernel_waits_before_its_first_instruction():
     assert firsts == [b"ret", b"griddepcontrol.wait", b"griddepcontrol.wait"]
 
 
+def test_a_kernel_with_marks_waits_at_each_and_nowhere_else():
+    marked = b".entry k()\n{\nfirst;\n" + 2 * b"//await the last kernel\nlater;\n" + b"}"
+    waits = [b"griddepcontrol.wait", b"griddepcontrol.launch_dependents", b"later"]
+    assert re.findall(rb"(\S+);", translate(marked, 90)) == [b"first", *waits, *waits]
+
+
 @pytest.mark.parametrize(
     ("ptx", "message"),
     [(b".entry k() { mov.b32 %r1, %envreg12; }", "%envreg12"), (b"\x7fELF", "not PTX")],

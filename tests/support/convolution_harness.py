@@ -89,6 +89,10 @@ LAYERS = {
     "stem": problem(
         CONV, 2, (3, 64), (23, 20), (7, 7), HALVES, "abcd:any:any", strides=2, padding=3
     ),
+    "channels first": problem(CONV, 2, (40, 24), (6, 7), (3, 3), HALVES, "abcd:any:any", padding=1),
+    "odd groups of s8 weights": problem(
+        CONV, 2, (5, 24), (9, 7), (3, 2), "f16:s8:f16", groups=3, scales={"weights": Quant(0b11)}
+    ),
     "int8 stem": problem(CONV, 1, (3, 16), (23, 20), (7, 7), "s8:s8:s32", strides=2, padding=3),
     "int8 in groups": problem(
         CONV,

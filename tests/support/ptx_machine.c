@@ -50,7 +50,8 @@ u8* shared_at(Thread* t, u32 address, int size) {
     return t->group->shared;
 }
 
-u8* global_at(u64 address, int size) {
+u8* global_at(Thread* t, u64 address, int size) {
+    if (t && t->is_early) FAIL("global memory is touched before the wait for the last kernel");
     static u8 nowhere[16];
     if (address % size) FAIL("%d bytes at the misaligned address %llx", size, address);
     return address % size ? nowhere : (u8*)address;
@@ -59,7 +60,7 @@ u8* global_at(u64 address, int size) {
 void copy_async(Thread* t, u32 to, u64 from, int size) {
     Copy* copy = t->copies + t->started++ % MOST_COPIES;
     *copy = (Copy){to, t->commits};
-    if (size) memcpy(copy->bytes, global_at(from, 16), size);
+    if (size) memcpy(copy->bytes, global_at(t, from, 16), size);
 }
 
 void land_copies(Thread* t, int before) {

@@ -31,7 +31,7 @@ typedef struct {
     u64* r;
     u8** parameters;
     const int* sizes;  // Of a work-group, and then of the grid.
-    int id, state, resume, stride_unit, started, landed, commits;
+    int id, state, resume, stride_unit, started, landed, commits, is_early;
     Product product;
     u64 in[6], out[128];
     Copy copies[MOST_COPIES];
@@ -46,6 +46,6 @@ s64 saturated(double, double, double);
 int count_ones(u64), bit_length(u64);
 double fma(double, double, double), fmin(double, double), fmax(double, double), fabs(double), sqrt(double);
 double exp2(double), log2(double), tanh(double), rint(double), trunc(double), floor(double), ceil(double);
-u8 *shared_at(Thread*, u32, int), *global_at(u64, int);
+u8 *shared_at(Thread*, u32, int), *global_at(Thread*, u64, int);
 void copy_async(Thread*, u32, u64, int), land_copies(Thread*, int), arrive(Thread*, u32, int, int);
 void copy_box(Thread*, u32, const Map*, int, int, int, int, u32);

@@ -23,7 +23,7 @@ _FLOATING = _ARITHMETIC | {
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ROUNDINGS = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
-_IGNORED = ("fence", "membar", "griddepcontrol", "setmaxnreg", "wgmma", "cp.async.bulk")
+_IGNORED = ("fence", "membar", "setmaxnreg", "wgmma", "cp.async.bulk")
 _SPECIAL = {
     "%tid.x": "(t->id % t->sizes[0])", "%tid.y": "(t->id / t->sizes[0])", "%tid.z": "0",
     "%ctaid.x": "(t->group->id % t->sizes[3])", "%ctaid.y": "(t->group->id / t->sizes[3])",
@@ -58,6 +58,7 @@ def translate(ptx, entry):
     text = (
         f'#include "ptx_machine.h"\n{"".join(kernel.constants)}'
         f"int kernel(Thread* t) {{\nu64 *r = t->r, x; u8* p;\nswitch (t->resume) {{\n{cases}}}\n"
+        + "t->is_early = 1;\n" * ("griddepcontrol.wait" in body)
         + "\n".join(kernel.lines)
         + "\nreturn ENDED;\n}"
     )
@@ -240,7 +241,9 @@ class _Kernel:
     def _pointer(self, parts, address, size):
         if any(part.startswith("shared") for part in parts):
             return f"p = shared_at(t, {self.raw(address)}, {size});"
-        return f"p = global_at({self.raw(address)}, {1 if 'param' in parts else size});"
+        is_own = not {"param", "local", "const"}.isdisjoint(parts)
+        size = 1 if "param" in parts else size
+        return f"p = global_at({'0' if is_own else 't'}, {self.raw(address)}, {size});"
 
     def _ld(self, parts, first, second):
         values, address = (first, second) if parts[0] == "ld" else (second, first)
@@ -260,6 +263,14 @@ class _Kernel:
             new = f"x == {self.value(ins[0], 'u32')} ? {self.raw(ins[1])} : x"
         pointer = self._pointer(parts, address, 4)
         return f"{pointer} x = *(u32*)p; *(u32*)p = {new}; {self.raw(out)} = x;"
+
+    def _red(self, parts, address, bound):
+        assert "inc" in parts
+        new = f"x >= {self.value(bound, 'u32')} ? 0 : x + 1"
+        return f"{self._pointer(parts, address, 4)} x = *(u32*)p; *(u32*)p = {new};"
+
+    def _griddepcontrol(self, parts):
+        return "t->is_early = 0;" if "wait" in parts else ""
 
     def _bra(self, parts, target):
         return f"goto {self.label(target)};"

@@ -102,7 +102,15 @@ INLINE float8 decode8_f4_e2m1(uchar8 bytes) {
     const ushort8 v = convert_ushort8(bytes);
     return decode8_f16((v & (ushort)8) << 12 | (v & (ushort)7) << 9) * 0x1p14f;
 }
-INLINE float decode_e8m0(uchar v) { return v == 255 ? NAN : as_float(v ? (uint)v << 23 : 1u << 22); }
+// The code 255 makes an infinity, and that times 0 a NaN.
+INLINE float decode_e8m0(uchar v) {
+#if NVIDIA_SM
+    const float power = as_float(max((uint)v << 23, 1u << 22));
+    return fma(power, 0.0f, power);
+#else
+    return v == 255 ? NAN : as_float(v ? (uint)v << 23 : 1u << 22);
+#endif
+}
 INLINE float8 decode8_e8m0(uchar8 v) { return EACH_LANE(float8, decode_e8m0, v); }
 
 #define encode_f64(x) (x)

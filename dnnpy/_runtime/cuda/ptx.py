@@ -15,6 +15,7 @@ _ENTRY = re.compile(rb"\.entry\s[^{]*\{")
 # The next kernel may start once this one's inputs are complete, and then waits at the same place.
 # Other libraries' kernels count on this order, and letting it start before the wait gains nothing.
 _DEPENDENT_LAUNCH = b"\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
+_MARKED_WAIT = re.compile(rb"//await the last kernel")
 
 # OpenCL has no dynamic shared memory, so SHARED_ARRAY (gpu/nvidia/ptx.h) declares a stand-in.
 _STAND_IN = re.compile(rb"\.shared \.align 16 \.b8 dynamic_shared\[16\]; /\* (\d+) bytes \*/")
@@ -34,7 +35,8 @@ def translate(ptx: bytes, sm: int) -> bytes:
     if _STAND_IN.search(ptx):
         ptx = re.sub(rb"\.address_size \d+", _DYNAMIC_SHARED, _STAND_IN.sub(b"", ptx), count=1)
     if sm >= FIRST_SM_WITH_DEPENDENT_LAUNCH:
-        ptx = _ENTRY.sub(lambda entry: entry[0] + _DEPENDENT_LAUNCH, ptx)
+        places = _MARKED_WAIT if _MARKED_WAIT.search(ptx) else _ENTRY
+        ptx = places.sub(lambda place: place[0] + _DEPENDENT_LAUNCH, ptx)
     return ptx
 
 

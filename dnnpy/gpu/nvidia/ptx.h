@@ -53,6 +53,13 @@ INLINE uint mask_and_flip(uint bits, uint mask, uint flip) {
     return out;
 }
 
+// Those of `set` where the mask is set, and of `clear` elsewhere.
+INLINE uint select_bits(uint clear, uint set, uint mask) {
+    uint out;
+    __asm__("lop3.b32 %0, %1, %2, %3, 0xd8;" : "=r"(out) : "r"(clear), "r"(set), "r"(mask));
+    return out;
+}
+
 // The bytes that the four low nibbles of `selectors` choose from eight.
 INLINE uint permute(uint low, uint high, uint selectors) {
     uint out;
@@ -76,23 +83,18 @@ INLINE uint4 load_coherent(global const void* from, bool exists) {
     return (uint4)(x, y, z, w);
 }
 
-// The bits of an operand's element, or 0. With a branch, each load would wait for the one before.
-#ifdef ELEMENT_BYTES
-INLINE uint load_element(global const void* from, bool exists) {
-    uint bits = 0;
-    __asm__("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u" EXPANDED_STRING(src_bits) " %0, [%1]; }"
-            : "+r"(bits) : "l"(from), "r"((uint)exists));
-    return bits;
-}
+// From sm_80. Copies `size` bytes to shared memory, and fills up to 16 with zeros. Past L1, a copy is faster
+// unless it takes only a part of a sector.
+#if COPIES_THROUGH_L1
+#define CP_ASYNC "cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;"
+#else
+#define CP_ASYNC "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
 #endif
-
-// From sm_80. Copies `size` bytes to shared memory, and fills up to 16 with zeros.
 INLINE void copy_async(uint to, global const void* from, int size) {
-    __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                     :: "r"(to), "l"(from), "r"(size) : "memory");
+    __asm__ volatile(CP_ASYNC :: "r"(to), "l"(from), "r"(size) : "memory");
 }
 INLINE void copy_async_if(bool is_needed, uint to, global const void* from, int size) {
-    __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+    __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p " CP_ASYNC " }"
                      :: "r"(to), "l"(from), "r"(size), "r"((uint)is_needed) : "memory");
 }
 #define commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
@@ -121,6 +123,8 @@ MATRIX_LOADER(load_matrices_transposed, ".trans")
 // The 128-byte swizzle: where the byte at `offset` of a 1024-aligned tile lies. It spreads the
 // 16-byte cells of a column over all banks.
 #define swizzled(offset) ((offset) ^ ((offset) >> 3 & 0x70))
+// A swizzled offset, moved by a constant one that shares only swizzled bits with it. The sum costs no instruction.
+#define moved(offset, step) (((offset) ^ (step) & 0x70) + ((step) & ~0x70))
 
 #ifdef HALF
 INLINE uint pair_fma(uint a, uint b, uint c) {

@@ -41,17 +41,39 @@ INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, i
 
 #if SCALES_IN_PAIRS
 // A weight times its scale is exact in 16 bits, and so is a min. Only the supers scale the sums.
+#define pair_of(name, quads, r) make_pair(of_quads(name, quads, r), of_quads(name, quads, r))
+#define nibble_pair(word, r) pair_add(biased_nibbles(permute(word, 0, 0x1010), r), NIBBLE_BIAS ^ TWICE(0x8000))
+#if weights_mins_in_nibbles
+#define min_pair(quads, r) nibble_pair((quads).mins.x, r)
+#else
+#define min_pair(quads, r) pair_of(mins, quads, r)
+#endif
+
+#if weights_type == TYPE_u4
+#define SHORTFALL 1.0f
+#if weights_scales_in_nibbles
+#define scale_pair(quads, r) nibble_pair((quads).scales.x, r)
+#else
+#define scale_pair(quads, r) pair_of(scales, quads, r)
+#endif
+#define scaled_pair(word, r, scale) pair_fma(biased_nibbles(word, r), scale, pair_mul(scale, NIBBLE_BIAS ^ TWICE(0x8000)))
+#else
+// The scale makes up for as much of `shrunken_fp4` as cannot overflow it, and the super scale for the rest.
+#define SHORTFALL (IS_BF16 ? 0x1p8f : 0x1p7f)
+#define scale_pair(quads, r) pair_mul(pair_of(scales, quads, r), TWICE(IS_BF16 ? 0x7a80 : 0x5800))
+#define scaled_pair(word, r, scale) pair_mul(shrunken_fp4(word, r), scale)
+#endif
+
 INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
-    const uint bias[4] = {zero_bias(0, 0), zero_bias(0, 1), zero_bias(0, 2), zero_bias(0, 3)};
     float scaled[FRAGMENTS][8] = {}, mins[FRAGMENTS][8] = {};
     UNROLL for (int u = 0; u < UNITS; u++)
         UNROLL for (int i = 0; i < 4; i++) {
-#define PAIR_OF(name, r) make_pair(of_quads(name, step->quads[u], r), of_quads(name, step->quads[u], r))
             const int r = i % 2 * 2;
-            const uint2 scale = (uint2)(PAIR_OF(scales, r), PAIR_OF(scales, r + 1));
-            const uint2 minimum = (uint2)(PAIR_OF(mins, r), PAIR_OF(mins, r + 1));
-            const uint4 w = fragment(step->cells[u], bias, i % 2, i / 2);
-            const uint4 a = (uint4)(pair_mul(w.x, scale.x), pair_mul(w.y, scale.y), pair_mul(w.z, scale.x), pair_mul(w.w, scale.y));
+            const uint2 words = i / 2 ? step->cells[u][0].hi : step->cells[u][0].lo;
+            const uint2 scale = (uint2)(scale_pair(step->quads[u], r), scale_pair(step->quads[u], r + 1));
+            const uint2 minimum = (uint2)(min_pair(step->quads[u], r), min_pair(step->quads[u], r + 1));
+            const uint4 a = (uint4)(scaled_pair(words.x, r, scale.x), scaled_pair(words.x, r + 1, scale.y),
+                                    scaled_pair(words.y, r, scale.x), scaled_pair(words.y, r + 1, scale.y));
             UNROLL for (int o = 0; o < FRAGMENTS; o++) {
                 const uint2 x = i / 2 ? tokens[u][o].hi : tokens[u][o].lo;
                 mma(scaled[o] + 2 * r, a, x.x, x.y);
@@ -60,7 +82,7 @@ INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS]
         }
     UNROLL for (int o = 0; o < FRAGMENTS; o++)
         UNROLL for (int i = 0; i < 8; i++) {
-            sums[o][i] += scaled[o][i] * of_quads(super_scales, step->quads[0], i / 2);
+            sums[o][i] += scaled[o][i] * (SHORTFALL * of_quads(super_scales, step->quads[0], i / 2));
             if (weights_mins_quad_words) sums[o][i] += mins[o][i] * of_quads(super_mins, step->quads[0], i / 2);
         }
 }

@@ -12,6 +12,8 @@ from .. import limits
 from . import packed, tiles
 
 _WIDEST = 8
+_BULKY_DIRECT = 1.5
+"""Such parameters leave the direct loop a short step, and so too few loads in flight."""
 
 
 class Costs(NamedTuple):
@@ -134,7 +136,9 @@ def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     warps, units = (24, 16, 12, 12)[fragments - 1], _long_step(problem)
     if _has_bulky_parameters(problem):
         warps, units = (16, 12, 12, 12)[fragments - 1], units if fragments <= 2 else 2
-    if "weights_mins" in problem.views:
+    if "weights_mins" in problem.views and scales_in_pairs(problem):
+        warps = 12
+    elif "weights_mins" in problem.views:
         units = 1 if _has_short_mins(problem) and fragments != 2 else min(units, 2)
     tile = DecodeTile(fragments, 1, 1, units, True, splits, 1)
     widths = (tile._replace(strips=strips) for strips in range(1, _WIDEST + 1))
@@ -206,6 +210,7 @@ def estimate(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile, costs: 
             costs.direct_start[column],
             costs.direct_strip[column] + costs.direct_token * tokens,
         )
+        per_strip *= _BULKY_DIRECT if _has_bulky_parameters(problem) else 1
     multiplying = load * tile.strips * per_strip * problem.k / 1024 / tile.splits
     results = ceil_div(tokens, tile.slices)
     joining = costs.join + costs.joined_sum * results * (tile.splits - 1) if tile.splits > 1 else 0

@@ -9,14 +9,14 @@
 
 // Writes and reads both touch every bank once.
 INLINE int chunk_offset(int row, int column) {
-    return row * 256 + (column * 4 ^ row % 4 * 32 ^ column / 32 * 16);
+    return row * 256 ^ column * 4 ^ row % 4 * 32 ^ column / 32 * 16;
 }
 
 INLINE void stage_chunk(local uchar* staging, const sum_t* sums, int chunk, int lane) {
-    const int g = lane / 4, t = lane % 4;
+    const int own = opaque(chunk_offset(lane / 4, lane % 4 * 2));
     UNROLL for (int i = 0; i < 16; i++) {
         const sum_t* two = sums + chunk * 32 + 2 * i;
-        *(local uint2*)(staging + chunk_offset(g + i % 2 * 8, i / 2 * 8 + 2 * t)) =
+        *(local uint2*)(staging + moved(own, chunk_offset(i % 2 * 8, i / 2 * 8))) =
             (uint2)(as_uint(two[0]), as_uint(two[1]));
     }
 }

@@ -34,11 +34,11 @@ INLINE int chunk_offset(int row, int column) {
 }
 
 INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int lane) {
-    const int g = lane / 4, t = lane % 4;
+    const int own = opaque(chunk_offset(lane % 4 * 2, lane / 4 * 2 * ROWS));
     UNROLL for (int i = 0; i < CHUNK_M / 4; i++) {
         if (chunk * CHUNK_M + i / 2 * 8 >= TILE_M) continue;
         const float* upper = sums + chunk * CHUNK_M / 2 + i / 2 * 4 + i % 2;
-        local uchar* to = staging + chunk_offset(i / 2 * 8 + 2 * t + i % 2, 2 * ROWS * g);
+        local uchar* to = staging + moved(own, chunk_offset(i / 2 * 8 + i % 2, 0));
 #if ROWS == 2
         *(local float4*)to = (float4)(upper[0], upper[2], upper[TILE_M / 2], upper[TILE_M / 2 + 2]);
 #else
@@ -55,20 +55,21 @@ INLINE uint2 column_words(float scale, float zero, float minimum, int r) {
 // This lane's k are 4t .. 4t+3 of each half of a unit.
 INLINE uint8 load_unit(uint tile, int warp, int unit) {
     const uint lane = get_local_id(0) % 32, quad = ROWS == 2 ? lane / 4 : warp % 2 * 4 + lane / 8;
-    const uint place = warp * WARP_N / 32 * STRIP_BYTES + unit * 512 + quad * 64 + lane % 4 * 8;
-#define TWO_WORDS(at) *(local const uint2*)(size_t)(tile + swizzled(at))
-    return (uint8)(TWO_WORDS(place), TWO_WORDS(place + 32), (uint4)0);
+    const uint own = opaque(swizzled(warp * WARP_N / 32 * STRIP_BYTES + quad * 64 + lane % 4 * 8));
+#define TWO_WORDS(at) *(local const uint2*)(size_t)(tile + moved(own, swizzled(unit * 512 + at)))
+    return (uint8)(TWO_WORDS(0), TWO_WORDS(32), (uint4)0);
 }
 
 INLINE uint4 dequantize(uint8 words, uint8 scales, int row, int unused) {
     return byte_fragment(words.lo, ROWS == 2 ? row : get_local_id(0) / 4 % 2, row ? scales.s67 : scales.s45);
 }
 
-// Scales the products of the group that starts at k, and adds them to the sums.
-INLINE void add_group(PARAMS, float* sums, const int* products, uint4 scales, Work work, int k) {
+// Scales products `from` .. `to` of the group that starts at k, and adds them to the sums.
+INLINE void add_group(PARAMS, float* sums, const int* products, uint4 scales, Work work, int k, int from, int to) {
     const float4 columns = as_float4(scales);
     const int first = work.m + get_local_id(0) % 4 * 2;
     UNROLL for (int i = 0; i < ROWS * TILE_M / 2; i++) {
+        if (i < from || i >= to) continue;
         const float2 pair = i < TILE_M / 2 ? columns.lo : columns.hi;
         const float token = token_scale(work.b, first + i % (TILE_M / 2) / 4 * 8 + i % 2, k);
         sums[i] += products[i] * token * (i / 2 % 2 ? pair.y : pair.x);

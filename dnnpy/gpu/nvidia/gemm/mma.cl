@@ -10,6 +10,7 @@
 #include "gpu/nvidia/gemm/tile_scheduler.h"
 
 #define THREADS (32 * WARPS)
+#define FINISHING_WARPS WARPS
 #define K_BYTES (TILE_K * ELEMENT_BYTES)
 #define SLICES (K_BYTES / 32)
 #define A_BYTES (TILE_M * K_BYTES)
@@ -43,5 +44,5 @@ kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void mma_gemm(PARAMS
 
     barrier(CLK_LOCAL_MEM_FENCE);
     const uint warp = get_local_id(0) / 32;
-    finish_tile(ARGS, sums, stages + warp * 4096, work, warp, (int2)(work.m, work.n) + corner_of(warp));
+    finish_tile(ARGS, sums, fetch_invariants(ARGS), stages + warp * 4096, work, warp, (int2)(work.m, work.n) + corner_of(warp));
 }

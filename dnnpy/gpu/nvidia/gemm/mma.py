@@ -22,7 +22,7 @@ class Mma(TiledKernel):
         shapes = tiles.MMA_PACKED if operands.is_packed else tiles.MMA_DENSE
         if operands.has_byte_tokens:
             shapes = tiles.MMA_BYTES
-        if _is_via_registers(facts, operands) or problem.src.patches:
+        if _is_via_registers(facts) or problem.src.patches:
             # Cells on their way, or patches, leave no room for the largest tiles' sums.
             shapes = tuple(s for s in shapes if s.m * s.k_bytes <= 2**13 and s.n <= 128)
         return tuple(s for s in shapes if _stages(problem, facts, operands, Tile(*s[:3], 1)))
@@ -39,8 +39,7 @@ class Mma(TiledKernel):
             MMA=limits.mma_instruction(facts, *(types[::-1] if operands.is_packed else types)),
             STAGES=stages,
             WARPS=threads // 32,
-            VIA_REGISTERS=_is_via_registers(facts, operands),
-            GATHERS=operands.src.is_gathered,
+            VIA_REGISTERS=_is_via_registers(facts),
         )
         if operands.is_packed:
             packed.declare_quads(source, problem)
@@ -57,13 +56,13 @@ def _resident(tile: Tile) -> int:
     return 1 if tile.n == 256 else 2
 
 
-def _is_via_registers(facts: DeviceFacts, operands: Operands) -> bool:
-    return facts.nvidia_sm < limits.AMPERE or operands.src.is_gathered
+def _is_via_registers(facts: DeviceFacts) -> bool:
+    return facts.nvidia_sm < limits.AMPERE
 
 
 def _stages(problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile) -> int:
     """0 if too few fit."""
     fitting = limits.shared_limit(facts, _resident(tile)) // stage_bytes(problem, operands, tile)
-    if _is_via_registers(facts, operands):
+    if _is_via_registers(facts):
         return _STAGES_VIA_REGISTERS
     return min(fitting, _MAX_STAGES) if fitting >= _MIN_STAGES else 0

@@ -5,8 +5,8 @@
 // Beyond K, cells become zeros. Beyond M and N they keep what they held, which reaches only sums that
 // are dropped.
 //
-// With VIA_REGISTERS there is no cp.async, or a convolution's cells are gathered element by element
-// (GATHERS). `start_copies` then loads, and `finish_copies` stores once the slice is multiplied.
+// With VIA_REGISTERS there is no cp.async: `start_copies` loads, and `finish_copies` stores once the slice
+// is multiplied.
 
 typedef struct {
     uint place;  // in the operand's part of the stage
@@ -77,21 +77,9 @@ INLINE Cell src_cell(PARAMS, int i, const Rows* rows, Work work, int step) {
     return (Cell){src_place(i).z, (global const uchar*)(src_ptr + patch_offset(work.b, rows->patches[i], tap)),
                   patch_has(work.b, rows->patches[i], tap) ? 16 : 0, true};
 }
-
-INLINE uint4 gather_cell(PARAMS, int i, const Rows* rows, Work work, int step) {
-    uint words[4] = {};
-    UNROLL for (int e = 0; e < 16 / ELEMENT_BYTES; e++) {
-        const Tap tap = tap_at(ARGS, work.b, src_column(step) + e);
-        const bool exists = patch_has(work.b, rows->patches[i], tap);
-        words[e * ELEMENT_BYTES / 4] |=
-            load_element(src_ptr + patch_offset(work.b, rows->patches[i], tap), exists) << e * src_bits % 32;
-    }
-    return (uint4)(words[0], words[1], words[2], words[3]);
-}
 #else
 typedef char Rows;
 #define find_rows(params, work) 0
-#define gather_cell(params, i, rows, work, step) ((uint4)0)
 
 INLINE Cell src_cell(PARAMS, int i, const Rows* rows, Work work, int step) {
     return dense_cell(ARGS, i, A_POINTER + A_MATRIX_BYTES(work.b), A_LINE_BYTES, A_TRANSPOSED, TILE_M, work.m, M,
@@ -121,8 +109,7 @@ INLINE Copies start_copies(PARAMS, uint stage, const Rows* rows, Work work, int 
         const bool is_needed = cell.is_needed && step < work.end_step;
         copies.addresses[j] = stage + (i < A_CELLS ? 0 : A_BYTES) + cell.place;
 #if VIA_REGISTERS
-        copies.words[j] = GATHERS && i < A_CELLS ? gather_cell(ARGS, i, rows, work, step)
-                                                 : load_cell(cell.from, is_needed ? cell.size : 0);
+        copies.words[j] = load_cell(cell.from, is_needed ? cell.size : 0);
 #else
         copy_async_if(is_needed, copies.addresses[j], cell.from, cell.size);
 #endif

@@ -107,7 +107,7 @@ INLINE void mainloop(PARAMS, sum_t* sums, uint first_stage, Work work) {
 #if BYTE_TOKENS
             multiply(products, &present);
             if (slice * SLICE_K % GROUP_K == 0) {
-                add_group(ARGS, sums, products, present.scales, work, step * TILE_K + slice * SLICE_K - GROUP_K);
+                add_group(ARGS, sums, products, present.scales, work, step * TILE_K + slice * SLICE_K - GROUP_K, 0, TILE_M);
                 UNROLL for (int i = 0; i < HIGH * WIDE * 8; i++) products[i] = 0;
             }
 #else

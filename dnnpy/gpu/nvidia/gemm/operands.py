@@ -10,6 +10,7 @@ from ...._core.dtypes import DType
 from ...._core.extents import round_up
 from .. import limits
 from . import packed
+from .images import padded_k
 
 _BYTES = (DType.s8, DType.u8)
 _FP8 = (DType.f8_e4m3, DType.f8_e5m2)
@@ -33,8 +34,10 @@ class Operand:
     is_copied: bool = False
     is_dequantized: bool = False
     """Its copy has the scales and zero points applied."""
-    is_gathered: bool = False
-    """A convolution's patches, whose channels are not in aligned runs of 16 bytes."""
+    needs_images: bool = False
+    """Patches whose channels are not in aligned runs of 16 bytes; see images.py."""
+    padded_k: int = 0
+    """For the weights of such patches, if that makes K longer."""
 
     @property
     def ptx_type(self) -> str:
@@ -48,7 +51,7 @@ class Operand:
         return problem.m if self.name == "src" else problem.n
 
     def copied_line(self, problem: GemmProblem) -> int:
-        return round_up(problem.k, max(8, 128 // self.dtype.bits))
+        return round_up(self.padded_k or problem.k, max(8, 128 // self.dtype.bits))
 
 
 @attrs.frozen
@@ -88,6 +91,10 @@ def choose_operands(problem: GemmProblem, facts: DeviceFacts, has_fp8: bool) -> 
         )
     src_type, weights_type = _operand_types(problem, has_fp8)
     limits.require_tensor_cores(facts, src_type)
+    if (k := padded_k(problem)) != problem.k:
+        weights = attrs.evolve(_operand(problem, "weights", weights_type), padded_k=k)
+        weights = attrs.evolve(weights, is_copied=True, is_transposed=False)
+        return Operands(_stored(problem, "src", src_type), weights, False)
     if packed.is_packed(problem) and problem.k_common_group % packed.SHORTEST_GROUP == 0:
         weights = Operand("weights", weights_type)
         return Operands(_operand(problem, "src", src_type, may_transpose=False), weights, True)
@@ -157,7 +164,7 @@ def _stored(problem: GemmProblem, name: str, dtype: DType, may_transpose: bool =
     view, operand = problem.views[name], Operand(name, dtype)
     if view.patches:
         require(view.dtype == dtype, f"src is {view.dtype}, and its patches would need converting")
-        return attrs.evolve(operand, is_gathered=not view.is_aligned(-1, 128 // dtype.bits))
+        return attrs.evolve(operand, needs_images=not view.is_aligned(-1, 128 // dtype.bits))
     if view.dtype == dtype:
         for along, across in (
             (operand.k_axis, -3 - operand.k_axis),
@@ -195,7 +202,13 @@ def declare_operands(source: Source[GemmProblem], problem: GemmProblem, operands
         source.define(SCALES_IN_PAIRS=in_pairs, FOLDS_ZERO=in_pairs and packed.folds_zero(problem))
         scales_weights = not is_inside
     has_src_groups = bool(problem.k_group("src_scales"))
+    patches = problem.src.patches
+    outer = problem.views.get("weights_super_scales" if leaves_supers else "weights_scales")
     source.define(
+        ROW_SCALES_VARY="src_scales" in problem.views
+        and not problem.views["src_scales"].is_constant,
+        COLUMN_SCALES_VARY=outer is not None and not outer.is_constant,
+        COPIES_THROUGH_L1=bool(patches and patches[0].channels * operands.element_bytes % 32),
         PACKED=operands.is_packed,
         ELEMENT_BYTES=operands.element_bytes,
         SCALES_STAGES=operands.scales_stages,

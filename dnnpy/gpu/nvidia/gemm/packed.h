@@ -52,6 +52,18 @@ INLINE uint look_up(uint word, int r) {
 }
 #endif
 
+#define NIBBLE_BIAS TWICE(IS_BF16 ? 0x4300 : 0x6400)
+#define biased_nibbles(word, r) mask_and_flip((word) >> 4 * (r), TWICE(15), NIBBLE_BIAS + TWICE(8 * IS_SIGNED))
+
+// The fields of fp4, moved to their places in a 16-bit float, are its value over 2^126 (bf16) or 2^14.
+INLINE uint shrunken_fp4(uint word, int r) {
+    // In bf16, two columns' signs and magnitudes fit side by side, four bits apart.
+    const uint both = r < 2 ? select_bits(word << 2, word << 8, TWICE(0x8800)) : select_bits(word >> 6, word, TWICE(0x8800));
+    if (IS_BF16) return (r % 2 ? both : both << 4) & TWICE(0x81c0);
+    word <<= 12 - 4 * r;
+    return mask_and_flip(word, TWICE(0x8000), word >> 3 & TWICE(0x0e00));
+}
+
 #define CONVERTS_WEIGHTS (weights_type == TYPE_f8_e4m3 && CONVERTS_FP8)
 #if CONVERTS_WEIGHTS
 #define widened(first, last, r) widen_e4m3(permute((r) < 2 ? first : last, 0, 0x3120) >> (r) % 2 * 16)
@@ -75,14 +87,9 @@ INLINE uint unpack(uint first, uint last, int r, uint bias) {
                                 : (magnitude + carry) * 128;
     return pair_mul(mask_and_flip(word, TWICE(0x8000), fields), TWICE(!IS_BF16 ? 0x5c00 : is_e4m3 ? 0x7b80 : 0x7780));
 #elif weights_type == TYPE_f4_e2m1
-    // Its fields, moved to their places in a 16-bit float, are the value over a power of two.
-    // A multiply makes both copies of the nibble at once, and spares the busier logic unit.
-    const uint nibbles = first >> r / 2 * 8 & TWICE(15 << r % 2 * 4);
-    if (IS_BF16) return pair_mul(nibbles * opaque(0x1040 >> r % 2 * 4) & TWICE(0x81c0), TWICE(0x7e80));
-    const uint word = first << (12 - 4 * r);
-    return pair_mul(mask_and_flip(word, TWICE(0x8000), word >> 3 & TWICE(0x0e00)), TWICE(0x7400));
+    return pair_mul(shrunken_fp4(first, r), TWICE(IS_BF16 ? 0x7e80 : 0x7400));
 #elif weights_bits == 4 && IS_BF16
-    return pair_add(mask_and_flip(first >> 4 * r, TWICE(15), TWICE(0x4300 + 8 * IS_SIGNED)), bias);
+    return pair_add(biased_nibbles(first, r), bias);
 #elif weights_bits == 4
     // An odd column stays where it is, 16 times too large, which saves a shift.
     const int shift = r % 2 * 4;

@@ -187,7 +187,8 @@ def _quad_macros(name: str, view: View | None, neutral: int) -> str:
         value = f"decode_{view.dtype}({raw}{' & 15' * (bits == 4)})"
     return (
         f"#define {name}_quad(b, k, n) {load}\n#define {name}_of_quad(q, r) {value}\n"
-        f"#define {name}_quad_words {ceil_div(bits, 8)}"
+        f"#define {name}_quad_words {ceil_div(bits, 8)}\n"
+        f"#define {name}_in_nibbles {bits == 4 and view is not None and view.dtype == DType.u4:d}"
     )
 
 

@@ -30,8 +30,9 @@ INLINE float take_partial(global uint* place, uint word) {
 //
 // On a GPU that others use too, some splits may not start until these have left. So one that has waited
 // too long leaves its share to the last to arrive.
-#define ARRIVALS 0xffu
-#define DEPARTURE 0x100u
+#define DEPARTURES 0xffu
+#define ARRIVAL 0x100u
+#define arrivals(word) ((word) / ARRIVAL % 256)
 #define abandoned_by(split) (0x10000u << (split))
 #ifndef PATIENCE
 #define PATIENCE 256  // In reads of the word, each about half a microsecond.
@@ -47,7 +48,6 @@ INLINE float take_partial(global uint* place, uint word) {
         return uniform(found);                                                                               \
     }
 FOR_WARP(add_and_fence, "atom.acq_rel.gpu.global.add.u32 %0, [%1], %2")
-FOR_WARP(add_relaxed, "atom.relaxed.gpu.global.add.u32 %0, [%1], %2")
 FOR_WARP(compare_and_swap, "atom.relaxed.gpu.global.cas.b32 %0, [%1], %2, %3")
 FOR_WARP(load_acquire, "ld.acquire.gpu.global.u32 %0, [%1]")
 
@@ -55,18 +55,15 @@ FOR_WARP(load_acquire, "ld.acquire.gpu.global.u32 %0, [%1]")
 // warp of every split wrote before it came here.
 INLINE uint meet_splits(global uint* place, uint split, uint splits) {
     sync_warp();
-    uint word = add_and_fence(place, 1, 0) + 1;
-    const uint shares = 1 << split | ((word & ARRIVALS) == splits ? word / abandoned_by(0) : 0);
-    for (uint reads = 0; (word & ARRIVALS) < splits; reads++) {
-        if (reads >= PATIENCE && compare_and_swap(place, word, word + abandoned_by(split) + DEPARTURE) == word) return 0;
+    uint word = add_and_fence(place, ARRIVAL, 0) + ARRIVAL;
+    const uint shares = 1 << split | (arrivals(word) == splits ? word / abandoned_by(0) : 0);
+    for (uint reads = 0; arrivals(word) < splits; reads++) {
+        if (reads >= PATIENCE && compare_and_swap(place, word, word + abandoned_by(split) + 1) == word) return 0;
         word = load_acquire(place, 0, 0);
     }
+    // It counts the departure, and the last one wraps the word round to zero. Nothing waits for it.
+    __asm__ volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p red.relaxed.gpu.global.inc.u32 [%0], %1; }"
+                     :: "l"(place), "r"((word & ~DEPARTURES) + splits - 1), "r"((uint)get_local_id(0) % 32) : "memory");
     sync_warp();
     return shares;
-}
-
-// For those that had a share. The last leaves the word zero for the next launch.
-INLINE void leave_splits(global uint* place, uint splits) {
-    if (add_relaxed(place, DEPARTURE, 0) / DEPARTURE % 256 == splits - 1)
-        __asm__ volatile("st.relaxed.gpu.global.u32 [%0], 0;" :: "l"(place));
 }

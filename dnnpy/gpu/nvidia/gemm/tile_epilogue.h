@@ -12,7 +12,7 @@
 
 #define RUNS_PER_CHUNK (CHUNK_M * CHUNK_N / 256)
 #define RUNS (CHUNKS * RUNS_PER_CHUNK)
-#define SPLITS_AT_ONCE 4
+#define SPLITS_AT_ONCE (WARPS > 8 ? 2 : 4)  // What the registers hold.
 
 // Where run `run` of this lane lies, from the warp's corner.
 INLINE int2 run_place(int lane, int run) {
@@ -27,7 +27,8 @@ INLINE int2 run_place(int lane, int run) {
 #else
 #define column_scales(width, b, n) (SCALES_WEIGHTS ? weights_scales_load##width(b, 0, n) : (real##width)1)
 #endif
-#define outer_scales(width, b, m, n) ((SCALES_SRC ? src_scales_load(b, m, 0) : 1.0f) * column_scales(width, b, n))
+#define row_scale(b, m) (SCALES_SRC ? src_scales_load(b, m, 0) : 1.0f)
+#define outer_scale(b, m, n) (row_scale(b, m) * column_scales(, b, n))
 
 // What a run leaves in dst.
 #ifdef GLU
@@ -38,13 +39,35 @@ INLINE int2 run_place(int lane, int run) {
 #define put_run dst_put8
 #endif
 
-INLINE RunResult whole_run(PARAMS, sum_t8 sums, Sides sides, int b, int m, int n) {
+// What is one number for all of dst is loaded once. Among a chunk's loads, it would wait for the slowest.
+typedef struct {
+    Constants constants;
+    float scale;
+} Invariants;
+
+INLINE Invariants fetch_invariants(PARAMS) {
+    return (Invariants){fetch_constants(ARGS), (ROW_SCALES_VARY ? 1 : row_scale(0, 0)) * (COLUMN_SCALES_VARY ? 1 : column_scales(, 0, 0))};
+}
+
+typedef struct {
+    Sides sides;
+    float8 column_scales;
+    float row_scale;
+} RunOperands;
+
+INLINE RunOperands fetch_run(PARAMS, int b, int m, int n) {
+    return (RunOperands){fetch_sides(ARGS, b, m, n), COLUMN_SCALES_VARY ? column_scales(8, b, n) : (float8)1,
+                         ROW_SCALES_VARY ? row_scale(b, m) : 1};
+}
+
+INLINE RunResult whole_run(PARAMS, sum_t8 sums, Invariants invariants, RunOperands operands, int b, int m, int n) {
+    const float8 scaled = convert_float8(sums) * (invariants.scale * operands.row_scale * operands.column_scales);
 #if EXACT_SUMS
     return sums;
 #elif defined GLU
-    return gated_result4(ARGS, convert_float8(sums) * outer_scales(8, b, m, n), b, m, n);
+    return gated_result4(ARGS, scaled, b, m, n);
 #else
-    return dst_encode8(epilogue8_with(ARGS, convert_float8(sums) * outer_scales(8, b, m, n), sides, b, m, n));
+    return dst_encode8(epilogue8_with(ARGS, scaled, invariants.constants, operands.sides, b, m, n));
 #endif
 }
 
@@ -52,12 +75,12 @@ INLINE void finish_run(PARAMS, sum_t8 sums, Work work, int m, int n) {
     const int b = work.b;
     if (m >= bottom_of(work) || n >= N) return;
     if (N % 8 == 0 || n + 8 <= N) {
-        put_run(b, m, n, whole_run(ARGS, sums, fetch_sides(ARGS, b, m, n), b, m, n));
+        put_run(b, m, n, whole_run(ARGS, sums, fetch_invariants(ARGS), fetch_run(ARGS, b, m, n), b, m, n));
         return;
     }
 #ifdef GLU
     NO_UNROLL for (; n < N; n += 2, sums = sums.s23456701) {
-        const float gate = sums.s0 * outer_scales(, b, m, n), up = sums.s1 * outer_scales(, b, m, n + 1);
+        const float gate = sums.s0 * outer_scale(b, m, n), up = sums.s1 * outer_scale(b, m, n + 1);
         dst_put(dst_offset(b, m, n / 2), gated_result(ARGS, gate, up, b, m, n));
     }
 #else
@@ -65,7 +88,7 @@ INLINE void finish_run(PARAMS, sum_t8 sums, Work work, int m, int n) {
 #if EXACT_SUMS
         dst_put(dst_offset(b, m, n), sums.s0);
 #else
-        store_result(sums.s0 * outer_scales(, b, m, n), b, m, n);
+        store_result(sums.s0 * outer_scale(b, m, n), b, m, n);
 #endif
     }
 #endif
@@ -101,42 +124,43 @@ INLINE void add_up_splits(PARAMS, global const sum_t4* parts, Work work, int2 co
 
 #define is_whole(work, top, left) ((top) + CHUNK_M <= bottom_of(work) && (left) + CHUNK_N <= N)
 
-// Loads post-op operands before a chunk is staged. Beside their use, the compiler would let each
+// Loads scales and post-op operands before a chunk is staged. Beside their use, the compiler would let each
 // load wait for the one before.
-INLINE void fetch_chunk(PARAMS, Sides sides[RUNS_PER_CHUNK], Work work, int top, int left) {
+INLINE void fetch_chunk(PARAMS, RunOperands operands[RUNS_PER_CHUNK], Work work, int top, int left) {
     const int lane = fresh_lane();
     if (is_whole(work, top, left))
         UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
-            sides[i] = fetch_sides(ARGS, work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
+            operands[i] = fetch_run(ARGS, work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
 }
 
-// `corner` is the first element of warp number `warp`, of WARPS that hold sums.
-INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work work, int warp, int2 corner) {
+// `corner` is the first element of warp number `warp`, of FINISHING_WARPS.
+INLINE void finish_tile(PARAMS, const sum_t* sums, Invariants invariants, local uchar* staging, Work work, int warp, int2 corner) {
 #if HAS_offsets
     rt.m = work.end;
 #endif
     if (corner.x >= M || corner.y >= N) return;
-    const int slot = work.slot * WARPS + warp;
+    const int slot = work.slot * FINISHING_WARPS + warp;
     global sum_t4* parts = (global sum_t4*)partial_ptr + slot * SPLITS * RUNS * 64 + get_local_id(0) % 32;
-    Sides sides[RUNS_PER_CHUNK];
-    if (work.splits == 1) fetch_chunk(ARGS, sides, work, corner.x, corner.y);
+    RunOperands operands[RUNS_PER_CHUNK];
+    if (work.splits == 1) fetch_chunk(ARGS, operands, work, corner.x, corner.y);
+    sync_warp();
+    stage_chunk(staging, sums, 0, fresh_lane());
     NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         const int top = corner.x + chunk * CHUNK_STEP_M, left = corner.y + chunk * CHUNK_STEP_N;
         if (top >= M || left >= N) break;
-        const int lane = fresh_lane();
-        sync_warp();
-        // The loop stays rolled, to keep one copy of the epilogue, but registers take only constant
-        // indices. A compiler that saw `c == chunk` would index the sums by `chunk`, on the stack.
-        const uint turn = opaque(1 << chunk);
-        UNROLL for (int c = 0; c < CHUNKS; c++)
-            if (turn >> c & 1) stage_chunk(staging, sums, c, lane);
+        const int lane = fresh_lane(), own = opaque(chunk_offset(run_place(lane, 0).x, run_place(lane, 0).y));
         sync_warp();
         sum_t8 runs[RUNS_PER_CHUNK];
         UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
-            const int2 at = run_place(lane, i);
-            runs[i].lo = *(local sum_t4*)(staging + chunk_offset(at.x, at.y));
-            runs[i].hi = *(local sum_t4*)(staging + chunk_offset(at.x, at.y + 4));
+            runs[i].lo = *(local sum_t4*)(staging + moved(own, chunk_offset(run_place(0, i).x, 0)));
+            runs[i].hi = *(local sum_t4*)(staging + moved(own, chunk_offset(run_place(0, i).x, 4)));
         }
+        sync_warp();
+        // The next chunk is staged while this one is finished. The loop stays rolled, to keep one copy of the epilogue,
+        // but registers take only constant indices: a compiler that saw `c == chunk + 1` would put the sums on the stack.
+        const uint turn = opaque(2 << chunk);
+        UNROLL for (int c = 1; c < CHUNKS; c++)
+            if (turn >> c & 1) stage_chunk(staging, sums, c, lane);
         if (work.splits > 1) {
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
                 global sum_t4* to = parts + (work.split * RUNS + chunk * RUNS_PER_CHUNK + i) * 64;
@@ -146,10 +170,10 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
         } else if (is_whole(work, top, left)) {
             RunResult results[RUNS_PER_CHUNK];
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
-                results[i] = whole_run(ARGS, runs[i], sides[i], work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
+                results[i] = whole_run(ARGS, runs[i], invariants, operands[i], work.b, top + run_place(lane, i).x, left + run_place(lane, i).y);
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++)
                 put_run(work.b, top + run_place(lane, i).x, left + run_place(lane, i).y, results[i]);
-            if (chunk + 1 < CHUNKS) fetch_chunk(ARGS, sides, work, top + CHUNK_STEP_M, left + CHUNK_STEP_N);
+            if (chunk + 1 < CHUNKS) fetch_chunk(ARGS, operands, work, top + CHUNK_STEP_M, left + CHUNK_STEP_N);
         } else {
             finish_runs(ARGS, runs, work, corner, chunk * RUNS_PER_CHUNK, 1);
         }
@@ -159,6 +183,5 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, local uchar* staging, Work wo
         const uint shares = meet_splits(place, work.split, SPLITS);
         NO_UNROLL for (uint left = shares; left; left &= left - 1)
             add_up_splits(ARGS, parts, work, corner, popcount(left - 1 & ~left));
-        if (shares) leave_splits(place, SPLITS);
     }
 }

@@ -13,14 +13,14 @@ from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
 from ...._core.extents import RUNTIME, ceil_div, round_up
 from ...._core.memory_desc import MemoryDesc
-from . import packed, tiles
+from . import images, packed, tiles
 from .operands import Operands, choose_operands, declare_operands
 from .repack import copy_launches
 from .tiles import Schedule, Tile
 
 _FEW_ROWS = 8
-_WORDS_PER_SPLIT_TILE = 8 * 8
-"""Up to 8 warps each meet the other splits in a sector of their own; see split_k.h."""
+_WORDS_PER_SPLIT_TILE = 12 * 8
+"""Up to 12 warps each meet the other splits in a sector of their own; see split_k.h."""
 
 
 class TiledKernel(TunableGemm[Tile]):
@@ -58,7 +58,8 @@ class TiledKernel(TunableGemm[Tile]):
 
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         operands = choose_operands(problem, facts, self.has_fp8)
-        gemm = self.gemm_launch(problem, facts, operands, self.tile(problem, facts))
+        own = images.over_copy(problem) if operands.src.needs_images else problem
+        gemm = self.gemm_launch(own, facts, operands, self.tile(problem, facts))
         return [*copy_launches(problem, facts, operands), gemm]
 
 

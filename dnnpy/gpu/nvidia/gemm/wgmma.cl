@@ -8,14 +8,16 @@
 // For a convolution, all four of the first warps copy src (wgmma_patches.h).
 // Dense: each warpgroup takes 64 rows of the tile; both operands come from shared memory.
 // PACKED: each takes 64 or 128 columns, and dequantizes them into registers while its last wgmma runs.
+// If the tile has only 64, each takes one of two SLICES of every stage's K instead.
 
 #include "gpu/nvidia/hopper.h"
 #include "gpu/nvidia/gemm/tile_scheduler.h"
 
 #define WARPS (4 * GROUPS)
+#define FINISHING_WARPS (WARPS / SLICES)
 #define A_BYTES (TILE_M * TILE_K * ELEMENT_BYTES)
 #if PACKED
-#define WARP_N (TILE_N / WARPS)
+#define WARP_N (TILE_N / FINISHING_WARPS)
 #include "gpu/nvidia/gemm/fragments_packed.h"
 #include "gpu/nvidia/gemm/wgmma_scales.h"
 #define B_BYTES (TILE_N / 32 * STRIP_BYTES)
@@ -29,31 +31,32 @@
 #include "gpu/nvidia/gemm/tile_epilogue.h"
 
 #define STAGE_BYTES (A_BYTES + B_BYTES + (SCALE_BYTES + 1023) / 1024 * 1024)
-#define SUM_COUNT (TILE_M * TILE_N / (32 * WARPS))
+#define SUM_COUNT (TILE_M * TILE_N / (32 * FINISHING_WARPS))
 
-// Three warpgroups share 504 registers. The first needs more to load several rounds of scales at once
+// The warpgroups share the registers. The first needs more to load several rounds of scales at once
 // (wgmma_loader.h), or those of a ragged N one by one, or to look for its group as well.
 #define GATHERS_ROUNDS (SCALE_BYTES > 2048 && SUM_COUNT <= 64 && !RAGGED_SCALES)
 #if GATHERS_ROUNDS
 #define FILLING_REGISTERS 120
-#define SUMMING_REGISTERS 192
 #elif src_has_gaps
-#define FILLING_REGISTERS 72
-#define SUMMING_REGISTERS 216
+#define FILLING_REGISTERS (GROUPS > 2 ? 80 : 72)
 #elif RAGGED_SCALES || (HAS_offsets && PACKED)
 #define FILLING_REGISTERS 56
-#define SUMMING_REGISTERS 224
 #else
 #define FILLING_REGISTERS 40
-#define SUMMING_REGISTERS 232
 #endif
+#define SUMMING_REGISTERS (((512 / (GROUPS + 1) & ~7) * (GROUPS + 1) - FILLING_REGISTERS) / GROUPS & ~7)
 
 #include "gpu/nvidia/gemm/wgmma_pipeline.h"
 #include "gpu/nvidia/gemm/wgmma_loader.h"
 #if src_has_gaps
 #include "gpu/nvidia/gemm/wgmma_patches.h"
 #endif
+#if BYTE_TOKENS
+#include "gpu/nvidia/gemm/wgmma_mainloop_bytes.h"
+#else
 #include "gpu/nvidia/gemm/wgmma_mainloop.h"
+#endif
 
 // The first four of the warps that will multiply make a tensor map each, and one the barriers too.
 INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int warp) {
@@ -66,13 +69,32 @@ INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int
     if (warp < 4) make_map(ARGS, maps, draft, warp);
 }
 
+// The second slice's sums go to the first, through the staging area, as many at a time as that holds.
+INLINE void add_slices(sum_t* sums, local uchar* staging, int warp) {
+    local sum_t4* place = (local sum_t4*)(staging + (warp < 4 ? 4 * 4096 : 0)) + get_local_id(0) % 32;
+#define SYNC_SLICES() __asm__ volatile("bar.sync %0, 64;" :: "r"(2 + warp % 4) : "memory")
+#define EACH_FOUR(i) UNROLL for (int i = first; i < first + 32; i += 4) if (i < SUM_COUNT)
+    UNROLL for (int first = 0; first < SUM_COUNT; first += 32) {
+        if (warp >= 4) EACH_FOUR(i) place[i % 32 * 8] = (sum_t4)(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+        SYNC_SLICES();
+        EACH_FOUR(i) {
+            const sum_t4 other = place[i % 32 * 8];
+            sums[i] += other.x, sums[i + 1] += other.y, sums[i + 2] += other.z, sums[i + 3] += other.w;
+        }
+        SYNC_SLICES();
+    }
+}
+
 INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
+    const Invariants invariants = fetch_invariants(ARGS);
     FOR_EACH_WORK(index) {
         const Work work = find_work(ARGS, index, count);
         sum_t sums[SUM_COUNT] = {};
         mainloop(ARGS, sums, &ring, work, warp);
-        finish_tile(ARGS, sums, staging, work, warp,
-                    (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
+        if (SLICES > 1) add_slices(sums, staging, warp);
+        if (SLICES == 1 || warp < 4)
+            finish_tile(ARGS, sums, invariants, staging, work, warp,
+                        (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
     }
 }
 
@@ -82,6 +104,7 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
     // Without `uniform`, the compiler works the address out in every stage, from a slow special register.
     Ring ring = {uniform(shared_address(stages)), 0, 0};
 #if HAS_offsets
+    await_last_kernel();
     if (get_group_id(0) >= WORK_COUNT) return;  // Or its warps would wait for each other's set-up.
 #endif
     global uchar* maps = maps_ptr + (-(size_t)maps_ptr & 127) + get_group_id(0) * 512;

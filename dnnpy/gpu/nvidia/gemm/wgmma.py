@@ -30,9 +30,6 @@ class Wgmma(TiledKernel):
         require(limits.has_wgmma(facts), f"driver {facts.driver} cannot make tensor maps; 545 can")
         operands = choose_operands(problem, facts, self.has_fp8)
         if problem.src.patches:
-            require(
-                not operands.src.is_gathered, "src's channels are not in aligned runs of 16 bytes"
-            )
             is_plain = not (operands.is_packed or operands.is_fp8 or operands.element_bytes == 4)
             require(
                 is_plain,
@@ -49,7 +46,8 @@ class Wgmma(TiledKernel):
     def gemm_launch(
         self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
     ) -> Launch:
-        groups = min(2, (tile.n if operands.is_packed else tile.m) // 64)
+        slices = 2 if operands.is_packed and tile.n == 64 and not operands.has_byte_tokens else 1
+        groups = min(2, tile.n * slices // 64) if operands.is_packed else tile.m // 64
         if _stages(problem, facts, operands, tile, groups) < _MIN_STAGES:
             tile = tile._replace(k_bytes=tile.k_bytes // 2)
         resident = facts.compute_units
@@ -57,13 +55,16 @@ class Wgmma(TiledKernel):
         work_count = declare_tiles(source, problem, operands, tile, resident)
         # The assemblers of CUDA 12.3 and 12.4 take a map's strides in units of 16 bytes.
         source.define(MAP_STRIDE_UNIT=16 if facts.cuda_version < (12, 5) else 1)
-        source.define(GROUPS=groups, STAGES=_stages(problem, facts, operands, tile, groups))
+        stages = _stages(problem, facts, operands, tile, groups)
+        source.define(GROUPS=groups, SLICES=slices, STAGES=stages)
         limits.declare_shared(source, facts, limits.shared_limit(facts))
         source.scratch("maps", DType.u8, lambda _: 512 * resident + 128)
         promotes = _promotes(problem, operands)
         width = tile.m if operands.is_packed else tile.n
         if promotes and width > 128:
             width //= 2  # The registers hold the tile's sums only one and a half times.
+        if operands.has_byte_tokens and width >= 64:
+            width //= 2  # One half is scaled while the other is multiplied.
         is_ragged = operands.is_packed and problem.n % 8 != 0
         source.define(PROMOTES=promotes, WGMMA_N=width, RAGGED_SCALES=is_ragged)
         source.code(_wgmma_macro(problem, operands, width))

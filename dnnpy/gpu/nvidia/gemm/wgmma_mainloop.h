@@ -1,61 +1,27 @@
-// The main loop of wgmma.cl, for packed or dense weights.
+// The main loop of wgmma.cl, for dense operands, or packed weights and 16-bit tokens.
 //
 // `multiply_stage` may return while its last wgmmas still run. `previous` is the empty barrier of the
 // stage before, or 0, and is signalled once that stage has been read.
 
-#if BYTE_TOKENS
-#define GROUP_UNITS (GROUP_K / 32)
-typedef struct {
-    uint4 weights[GROUP_UNITS];
-    uint8 scales;
-} Group;
-
-INLINE Group load_group(Ring ring, int warp, int group) {
-    Group loaded = {.scales = load_scales(stage_scales(ring), group, warp)};
-    UNROLL for (int u = 0; u < GROUP_UNITS; u++) {
-        const uint8 words = load_unit(stage_address(ring) + A_BYTES, warp, group * GROUP_UNITS + u);
-        const uint4 w = loaded.weights[u] = dequantize(words, loaded.scales, 0, 0);
-        __asm__ volatile("" :: "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w));
-    }
-    return loaded;
-}
-
-// While one warpgroup scales a group's products, the tensor cores work for the other.
-INLINE void multiply_stage(PARAMS, sum_t* sums, product_t* part, Ring ring, Work work, int warp, int step, uint previous) {
-    const uint tokens = matrix_descriptor(stage_address(ring));
-    if (previous) signal(previous);
-    barrier_wait(full_barrier(ring), ring.phase);
-    Group next = load_group(ring, warp, 0);
-    UNROLL for (int group = 0; group < SCALE_GROUPS; group++) {
-        const Group present = next;
-        wgmma_fence();
-        UNROLL for (int u = 0; u < GROUP_UNITS; u++) {
-            const int byte = group * GROUP_K + 32 * u;
-            wgmma(part, present.weights[u], tokens + (byte / 128 * TILE_M * 128 + byte % 128) / 16, (uint)(u > 0));
-        }
-        wgmma_commit();
-        if (group + 1 < SCALE_GROUPS) next = load_group(ring, warp, group + 1);
-        wgmma_wait(0);
-        pin_products(part, TILE_M / 2);
-        add_group(ARGS, sums, part, present.scales.lo, work, step * TILE_K + group * GROUP_K);
-    }
-}
-#elif PACKED
+#if PACKED
 // How many units are multiplied in one group of wgmmas. A stage needs two groups at least, since the
 // registers of one are being read while the next is dequantized.
-#define BURST (ROWS == 1 && UNITS >= 4 ? 2 : 1)
+#define OWN_UNITS (UNITS / SLICES)
+#define BURST (ROWS == 1 && OWN_UNITS >= 4 ? 2 : 1)
 
 INLINE void multiply_stage(PARAMS, sum_t* sums, sum_t* unused, Ring ring, Work work, int warp, int step, uint previous) {
-    const uint tokens = matrix_descriptor(stage_address(ring));
+    const uint skipped = SLICES > 1 ? warp / 4 * OWN_UNITS : 0;
+    const uint tokens = matrix_descriptor(stage_address(ring) + skipped * 64 * TILE_M);
+    if (SLICES > 1) warp %= 4;
     barrier_wait(full_barrier(ring), ring.phase);
-    uint8 words[UNITS], scales;
-    UNROLL for (int u = 0; u < UNITS; u++) words[u] = load_unit(stage_address(ring) + A_BYTES, warp, u);
-    UNROLL for (int first = 0; first < UNITS; first += BURST) {
+    uint8 words[OWN_UNITS], scales;
+    UNROLL for (int u = 0; u < OWN_UNITS; u++) words[u] = load_unit(stage_address(ring) + A_BYTES + skipped * BLOCKS * 512, warp, u);
+    UNROLL for (int first = 0; first < OWN_UNITS; first += BURST) {
         uint4 weights[BURST * 2 * ROWS];
         UNROLL for (int i = 0; i < BURST * 2 * ROWS; i++) {
             const int u = first + i / (2 * ROWS);
             const int k = 32 * first + 16 * (i / ROWS);
-            if (i % ROWS == 0 && k % GROUP_K == 0) scales = load_scales(stage_scales(ring), k / GROUP_K, warp);
+            if (i % ROWS == 0 && k % GROUP_K == 0) scales = load_scales(stage_scales(ring), 32 * skipped / GROUP_K + k / GROUP_K, warp);
             weights[i] = dequantize(words[u], scales, i % ROWS, i / ROWS % 2);
             // Finished before the fence, or the compiler serializes the wgmmas.
             __asm__ volatile("" :: "r"(weights[i].x), "r"(weights[i].y), "r"(weights[i].z), "r"(weights[i].w));
@@ -134,7 +100,7 @@ INLINE void mainloop(PARAMS, sum_t* sums, Ring* ring, Work work, int warp) {
     wgmma_wait(0);
     pin(sums, SUM_COUNT);
     signal(previous);
-#if BYTE_TOKENS || PROMOTES
+#if PROMOTES
     // Otherwise the assembler moves every sum, in every stage, to where the epilogue wants it.
     UNROLL for (int i = 0; i < SUM_COUNT; i++) sums[i] += 0;
 #endif

@@ -5,12 +5,13 @@
 
 #define PASSES (TILE_M / 16)
 
-// Each of a row's eight threads works out the patch of one pass.
+// A row's eight threads take turns to work out the patch of a pass.
 INLINE void find_patches(PARAMS, Patch patches[PASSES], int top) {
     const int thread = get_local_id(0);
-    const Patch own = patch_at(ARGS, top + thread / 8 + thread % 8 * 16);
+    Patch own;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
-        const int lane = (thread & 24) + pass;
+        if (pass % 8 == 0) own = patch_at(ARGS, top + thread / 8 + (pass + thread % 8) * 16);
+        const int lane = (thread & 24) + pass % 8;
         const int2 start = (int2)(from_lane(own.start, lane), from_lane(own.start >> 32, lane));
         patches[pass] = (Patch){as_long(start), from_lane(own.gaps, lane)};
     }

@@ -8,6 +8,7 @@
 
 // The warps that fill the ring find their first work before they wait for the maps and barriers.
 INLINE void await_setup(void) {
+    await_last_kernel();
     sync_warp();
     __asm__ volatile("bar.sync 1, %0;" :: "n"(32 * (WARPS + (SCALE_BYTES || src_has_gaps ? 4 : 1))) : "memory");
 }
