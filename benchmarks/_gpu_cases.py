@@ -2,9 +2,9 @@
 
 import functools
 
-import pyopencl as cl
+import numpy as np
 import torch
-from _timing import copies_for, time_host_paced, time_opencl, time_torch
+from _timing import clone, copies_for, time_calls, time_host_paced, time_torch
 
 import dnnpy as dnn
 from dnnpy.post_ops import Binary, Eltwise
@@ -19,15 +19,8 @@ _CHECKED_ROWS = 256
 
 def upload(stream, tensor, desc):
     """A memory with the bytes of a contiguous torch tensor."""
-    memory = dnn.Memory(stream.engine, desc)
-    cl.enqueue_copy(stream.queue, memory.buffer, tensor.flatten().view(torch.uint8).cpu().numpy())
-    return memory
-
-
-def clone(stream, memory):
-    copy = dnn.Memory(stream.engine, memory.desc)
-    cl.enqueue_copy(stream.queue, copy.buffer, memory.buffer)
-    return copy
+    raw = tensor.flatten().view(torch.uint8).cpu().numpy()
+    return dnn.Memory.from_numpy(stream.engine, raw).view(desc)
 
 
 def random(dims, dtype):
@@ -41,11 +34,10 @@ def worst_error(stream, bound, dst, src, weights, finish=lambda x, rows: x):
 
     1 is one rounding of the exact value plus one of a value of typical size, so that a few pass.
     """
-    cl.enqueue_fill_buffer(stream.queue, dst.buffer, b"\xff", 0, dst.buffer.size)
-    bound(stream)
-    raw = torch.empty(dst.buffer.size, dtype=torch.uint8)
-    cl.enqueue_copy(stream.queue, raw.numpy(), dst.buffer)
-    result = raw.cuda().view(TORCH_TYPES[dst.desc.dtype]).view(dst.desc.dims)
+    raw = dst.view(dnn.MemoryDesc((dst.desc.nbytes,), "u8"))
+    raw.write(stream, np.full(dst.desc.nbytes, 255, np.uint8))
+    bound(stream).wait()
+    result = torch.tensor(raw.numpy()).cuda().view(TORCH_TYPES[dst.desc.dtype]).view(dst.desc.dims)
     rows = torch.randperm(src.shape[-2], device="cuda")[:_CHECKED_ROWS]
     exact = finish(src.double()[..., rows, :] @ weights.double(), rows)
     error = (result[..., rows, :].double() - exact).abs()
@@ -186,7 +178,7 @@ def measure(stream, pd, src, exact_weights, weight_copies):
     error = worst_error(stream, calls[-1], args["dst"], src, exact_weights, finish)
     return {
         "impl": pd.impl,
-        "time": time_opencl(stream, calls),
+        "time": time_calls(stream, calls),
         "host_paced": time_host_paced(stream, calls, len(calls) * 2),
         "error": error,
     }

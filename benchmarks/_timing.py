@@ -1,9 +1,9 @@
 """Times short kernels, ours and PyTorch's, and measures a card's memory ceilings.
 
-A host cannot enqueue as fast as short kernels run, and profiling events add time. So launches queue
-up behind a kernel that spins, and the clock runs from its end to theirs. PyTorch is timed by CUDA
-graph replay. Both take a list of calls on distinct buffers, so that the cache stays cold.
-All times are in microseconds.
+A host cannot enqueue as fast as short kernels run, and profiling events add time. So OpenCL's
+launches queue up behind a kernel that spins, and the clock runs from its end to theirs. CUDA's,
+ours and PyTorch's, are timed by graph replay. Both take a list of calls on distinct buffers, so
+that the cache stays cold. All times are in microseconds.
 """
 
 import functools
@@ -14,23 +14,27 @@ import time
 import numpy as np
 import pyopencl as cl
 
+import dnnpy as dnn
 from dnnpy._runtime.engine import backend_of
-from dnnpy._runtime.opencl.program import launch_arguments
-from dnnpy._runtime.opencl.queue import launch_failure
+from dnnpy._runtime.memory import placement_of
+from dnnpy._runtime.programs import ProgramText
 from dnnpy._runtime.stream import queue_of
 
 COLD_BYTES = 400 * 2**20
-_KERNELS = """
+_SPIN = """
 kernel void spin(global uint* out, uint turns) {
     uint x = out[0];
     for (uint i = 0; i < turns; i++) x = x * x + i;
     out[0] = x;
 }
-kernel void read_all(global const uint4* restrict data, global uint* out, uint count) {
+"""
+_READ = """
+typedef struct { long count; } Values;
+kernel void read_all(global const uint4* restrict data, global uint* out, Values values) {
     uint4 sum = 0;
     const uint first = get_group_id(0) * 1024 + get_local_id(0);
     for (uint i = 0; i < 4; i++)
-        if (first + i * 256 < count) sum += data[first + i * 256];
+        if (first + i * 256 < (uint)values.count) sum += data[first + i * 256];
     if (sum.x + sum.y + sum.z + sum.w == 0x9e3779b9u) out[0] = 1;
 }
 """
@@ -42,9 +46,9 @@ def copies_for(nbytes):
 
 
 @functools.cache
-def _tools(context):
-    program = cl.Program(context, _KERNELS).build()
-    return program, cl.Kernel(program, "spin"), cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
+def _spinner(context):
+    program = cl.Program(context, _SPIN).build()
+    return cl.Kernel(program, "spin"), cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
 
 
 def _launch_count(calls, estimate, total=10_000):
@@ -53,7 +57,7 @@ def _launch_count(calls, estimate, total=10_000):
 
 def time_opencl(stream, calls, repeats=5):
     """The median device time of one call. Each of `calls` takes the stream."""
-    _, spin, word = _tools(stream.engine.context)
+    spin, word = _spinner(stream.engine.context)
     for call in calls:
         call(stream)
     count = _launch_count(calls, time_host_paced(stream, calls, len(calls)))
@@ -123,37 +127,36 @@ def time_torch(calls, repeats=5):
     return statistics.median(samples)
 
 
-def _random_buffers(stream, nbytes, count):
-    data = np.random.default_rng(0).integers(0, 2**63, -(-nbytes // 8)).view(np.uint8)
-    flags = cl.mem_flags.READ_WRITE
-    buffers = [cl.Buffer(stream.engine.context, flags, data.size) for _ in range(count)]
-    cl.enqueue_copy(stream.queue, buffers[0], data)
-    for buffer in buffers[1:]:
-        cl.enqueue_copy(stream.queue, buffer, buffers[0])
-    return buffers
+def time_calls(stream, calls, repeats=5):
+    """Under either runtime. Each of `calls` takes a stream."""
+    if stream.engine.runtime == "opencl":
+        return time_opencl(stream, calls, repeats)
+    import torch
+
+    def run(call):
+        call(dnn.Stream.from_cuda(stream.engine, torch.cuda.current_stream()))
+
+    stream.wait()
+    return time_torch([functools.partial(run, call) for call in calls], repeats)
 
 
-def eventless(stream, kernel, global_size, local_size):
-    """A call that launches a pyopencl kernel as a bound primitive would: with no event."""
-    arguments = launch_arguments(kernel, global_size, local_size)
-    launch = queue_of(stream, backend_of(stream.engine)).launch_eventless
-
-    def call(stream, kept_alive=kernel):
-        if status := launch(*arguments):
-            raise launch_failure(status)
-
-    return call
+def clone(stream, memory):
+    raw = dnn.MemoryDesc((memory.desc.nbytes,), "u8")
+    return dnn.reorder(stream, memory.view(raw), raw).view(memory.desc)
 
 
 def time_plain_read(stream, nbytes):
-    """The time of a kernel that only reads `nbytes`."""
-    program, _, word = _tools(stream.engine.context)
-    buffers = _random_buffers(stream, nbytes, copies_for(nbytes))
-    size = (-(-nbytes // 16384) * 256,)
+    """The time of a kernel that only reads `nbytes`, launched as a bound primitive is."""
+    backend = backend_of(stream.engine)
+    data = np.random.default_rng(0).integers(0, 2**63, -(-nbytes // 8)).view(np.uint8)
+    first = dnn.Memory.from_numpy(stream.engine, data)
+    function = backend.programs.get(ProgramText(_READ)).function("read_all")
+    kernel = function.with_grid((-(-nbytes // 16384) * 256,), (256,), 2, 1)
 
-    def reader(buffer):
-        kernel = cl.Kernel(program, "read_all")
-        kernel.set_args(buffer, word, np.uint32(nbytes // 16))
-        return eventless(stream, kernel, size, (256,))
+    def reader(memory):
+        handles = [placement_of(each).buffer.handle for each in (memory, first)]
+        launches = [(kernel, handles, np.int64(nbytes // 16).tobytes())]
+        prepared = functools.cache(lambda queue: queue.prepare(launches, None, False))
+        return lambda stream, kept_alive=memory: prepared(queue_of(stream, backend))()
 
-    return time_opencl(stream, [reader(buffer) for buffer in buffers])
+    return time_calls(stream, [reader(clone(stream, first)) for _ in range(copies_for(nbytes))])

@@ -3,13 +3,15 @@
     python benchmarks/gpu_gemm.py --out results
 
 It checks each result against float64, prints Markdown tables, and writes them to the folder with
-the raw figures and a plot of speed-up against M. It needs a CUDA build of torch.
+the raw figures and a plot of speed-up against M. It needs a CUDA build of torch. With
+DNNPY_RUNTIME=opencl it runs under that runtime.
 """
 
 import argparse
 import functools
 import json
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -64,7 +66,7 @@ def _layer(text):
 
 @functools.cache
 def _engine():
-    return dnn.Engine("gpu", runtime="opencl")
+    return dnn.Engine("gpu", runtime=os.environ.get("DNNPY_RUNTIME", "cuda"))
 
 
 def _compile(describe):
@@ -83,7 +85,7 @@ def compile_ahead(options):
         for fused in (False, True)[: 1 + (m in FUSED_TOKENS)]
     ]
     jobs += [functools.partial(_dense_descriptor, name) for name in options.dense]
-    with ProcessPoolExecutor(8, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         list(pool.map(_compile, jobs))
 
 

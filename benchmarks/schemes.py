@@ -148,9 +148,7 @@ def time_layers(torch, schemes, rows):
     print("| cuBLAS bf16 |", " | ".join(f"{cublas[m]:.1f}" for m in rows), "|", flush=True)
     cells = ("" if m % 16 else f"{time_scaled_mm(torch, m):.1f}" for m in rows)
     print("| torch._scaled_mm, for fp8 |", " | ".join(cells), "|", flush=True)
-    read_time = functools.cache(
-        functools.partial(time_plain_read, dnn.Stream(dnn.Engine("gpu", runtime="opencl")))
-    )
+    read_time = functools.cache(functools.partial(time_plain_read, dnn.Stream(engine())))
     for scheme in schemes:
         cells = []
         for m in rows:

@@ -23,7 +23,7 @@ _FLOATING = _ARITHMETIC | {
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ROUNDINGS = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
-_IGNORED = ("fence", "membar", "setmaxnreg", "wgmma", "cp.async.bulk")
+_IGNORED = ("fence", "prefetch", "membar", "setmaxnreg", "wgmma", "cp.async.bulk")
 _SPECIAL = {
     "%tid.x": "(t->id % t->sizes[0])", "%tid.y": "(t->id / t->sizes[0])", "%tid.z": "0",
     "%ctaid.x": "(t->group->id % t->sizes[3])", "%ctaid.y": "(t->group->id / t->sizes[3])",
@@ -33,7 +33,7 @@ _SPECIAL = {
 }  # fmt: skip
 _STATEMENT = re.compile(r"\s*([{}]|[\w$]+:(?!:)|[^;]+;)")
 _VARIABLE = re.compile(
-    r"\.(shared|const|local)\s+\.align (\d+) \.(\w+) ([\w$]+)(?:\[(\d*)\])?(?: = \{(.*?)\})?;"
+    r"\.(shared|const|local)\s+\.align (\d+) \.(\w+)\s+([\w$]+)(?:\[(\d*)\])?(?: = \{(.*?)\})?;"
 )
 
 

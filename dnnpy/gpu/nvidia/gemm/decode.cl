@@ -41,6 +41,9 @@ kernel __attribute__((reqd_work_group_size(SLICES * COLUMNS, 1, 1))) void decode
     const Work work = find_work(ARGS);
 #if HAS_offsets
     if (work.m >= (rt.m = work.end_row)) return;
+#else
+    prefetch_first_step(ARGS, work);
+    await_last_kernel();
 #endif
     float sums[FRAGMENTS][8] = {};
     mainloop(ARGS, sums, work, shared[work.slice].tokens);

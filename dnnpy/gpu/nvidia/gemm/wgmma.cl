@@ -73,13 +73,14 @@ INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int
 INLINE void add_slices(sum_t* sums, local uchar* staging, int warp) {
     local sum_t4* place = (local sum_t4*)(staging + (warp < 4 ? 4 * 4096 : 0)) + get_local_id(0) % 32;
 #define SYNC_SLICES() __asm__ volatile("bar.sync %0, 64;" :: "r"(2 + warp % 4) : "memory")
-#define EACH_FOUR(i) UNROLL for (int i = first; i < first + 32; i += 4) if (i < SUM_COUNT)
     UNROLL for (int first = 0; first < SUM_COUNT; first += 32) {
-        if (warp >= 4) EACH_FOUR(i) place[i % 32 * 8] = (sum_t4)(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+        sum_t* piece = sums + first;
+#define EACH_FOUR(i) UNROLL for (int i = 0; i < 32; i += 4) if (first + i < SUM_COUNT)
+        if (warp >= 4) EACH_FOUR(i) place[8 * i] = (sum_t4)(piece[i], piece[i + 1], piece[i + 2], piece[i + 3]);
         SYNC_SLICES();
         EACH_FOUR(i) {
-            const sum_t4 other = place[i % 32 * 8];
-            sums[i] += other.x, sums[i + 1] += other.y, sums[i + 2] += other.z, sums[i + 3] += other.w;
+            const sum_t4 other = place[8 * i];
+            piece[i] += other.x, piece[i + 1] += other.y, piece[i + 2] += other.z, piece[i + 3] += other.w;
         }
         SYNC_SLICES();
     }
