@@ -283,8 +283,9 @@ class _Kernel:
             "SYNC_WARP" if "warp" in parts else "BARRIER", self.raw(number), self.raw(count)
         )
 
-    def _shfl(self, parts, out, value, lane, *_):
-        lane = self.raw(lane) + " ^ t->id" * ("bfly" in parts)
+    def _shfl(self, parts, out, value, lane, limits, _):
+        own = f" | t->id & {int(limits, 0) >> 8}"
+        lane = self.raw(lane) + (" ^ t->id" if "bfly" in parts else own)
         return f"{self.stop('SHUFFLE', self.raw(value), lane)} {self.raw(out)} = t->out[0];"
 
     def _vote(self, parts, out, condition, _):

@@ -34,6 +34,11 @@ INLINE int from_lane(int x, int lane) {
     return x;
 }
 
+INLINE uint from_lane_of_four(uint x, int lane) {
+    __asm__ volatile("shfl.sync.idx.b32 %0, %0, %1, 0x1c1f, 0xffffffff;" : "+r"(x) : "r"(lane));
+    return x;
+}
+
 INLINE uint opaque(uint x) {
     __asm__("" : "+r"(x));
     return x;

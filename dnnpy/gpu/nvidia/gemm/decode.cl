@@ -23,6 +23,7 @@
 
 #include "gpu/nvidia/gemm/quads.h"
 #include "gpu/nvidia/gemm/decode_scheduler.h"
+#include "gpu/nvidia/gemm/decode_table.h"
 #if src_type == TYPE_f8_e4m3
 #include "gpu/nvidia/gemm/decode_fp8.h"
 #else
@@ -37,12 +38,15 @@
 #include "gpu/nvidia/gemm/decode_epilogue.h"
 
 kernel __attribute__((reqd_work_group_size(SLICES * COLUMNS, 1, 1))) void decode(PARAMS) {
-    SHARED_ARRAY(SliceMemory, shared, SLICES, 128);
-    const Work work = find_work(ARGS);
+    SHARED_ARRAY(SliceMemory, shared, SLICES + CEIL_DIV(TABLE_BYTES, sizeof(SliceMemory)), 128);
+    Work work = find_work(ARGS);
 #if HAS_offsets
     if (work.m >= (rt.m = work.end_row)) return;
 #else
     prefetch_first_step(ARGS, work);
+#endif
+    work.table = fill_table((local uint4*)(shared + SLICES));
+#if !HAS_offsets
     await_last_kernel();
 #endif
     float sums[FRAGMENTS][8] = {};

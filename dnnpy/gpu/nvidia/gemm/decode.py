@@ -67,6 +67,7 @@ class MmaDecode(TunableGemm[DecodeTile]):
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         tile = self.tile(problem, facts)
         dtype = DType.f16 if problem.src.dtype == DType.f8_e4m3 else problem.src.dtype
+        table_bytes = decode_tiles.table_bytes(problem, facts, tile)
         source = Source(problem, facts)
         packed.define_decoder(source, problem, tile.units)
         source.define(
@@ -80,6 +81,7 @@ class MmaDecode(TunableGemm[DecodeTile]):
             SLICES=tile.slices,
             UNITS=tile.units,
             SHARES_TOKENS=tile.shares_tokens,
+            PAIR_TABLE=table_bytes > 0,
             SPLITS=tile.splits,
             FOLDS_ZERO=packed.folds_zero(problem),
         )
@@ -93,7 +95,7 @@ class MmaDecode(TunableGemm[DecodeTile]):
             groups = tile.groups(p.row_tiles(8 * tile.fragments), 1, p.n)
             return (groups * tile.threads,), (tile.threads,)
 
-        shared = limits.declare_shared(source, facts, tile.slices * tile.slice_bytes)
+        shared = limits.declare_shared(source, facts, tile.slices * tile.slice_bytes + table_bytes)
         edits = (ptx_edits.resident(tile.resident), *shared)
         return [source.launch("gpu/nvidia/gemm/decode.cl", "decode", grid, binary_edits=edits)]
 

@@ -28,7 +28,7 @@ INLINE uint2 widened_word(uint4 cell, int i) {
     return (uint2)(widen_e4m3(word), widen_e4m3(word >> 16));
 }
 
-INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
+INLINE void multiply_step(const Step* step, Work work, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
     float group[FRAGMENTS][8] = {};
     UNROLL for (int i = 0; i < 4; i++)
         UNROLL for (int r = 0; r < 4; r += 2) {

@@ -4,9 +4,12 @@
 //
 //   SCALES_IN_PAIRS   groups are half a unit, so a lane loads only those that its own 8 rows lie in
 //   SUPERS_LAST       super scales and super mins are the same for the whole step
+//   SHARES_QUADS      a step has four groups, and each of the four lanes that have the same columns decodes one
 
-#define STEP_QUADS (SCALES_IN_PAIRS ? UNITS : SCALE_GROUPS)
-#define quads_row(p) (SCALES_IN_PAIRS ? 32 * (p) + get_local_id(0) / 2 % 2 * 16 : (p) * GROUP_K)
+#define SHARES_QUADS (SCALE_GROUPS == 4 && !SCALES_IN_PAIRS && !BYTE_TOKENS)
+#define STEP_QUADS (SCALES_IN_PAIRS ? UNITS : SHARES_QUADS ? 1 : SCALE_GROUPS)
+#define quads_row(p) \
+    (SCALES_IN_PAIRS ? 32 * (p) + get_local_id(0) / 2 % 2 * 16 : (SHARES_QUADS ? get_local_id(0) % 4 : (p)) * GROUP_K)
 
 typedef struct {
     uint4 cells[UNITS][BLOCKS];

@@ -11,7 +11,7 @@ INLINE void mainloop(PARAMS, float sums[FRAGMENTS][8], Work work, local uchar* u
     load_operands(ARGS, &step, tokens, work, work.first);
     uint index = work.first;
     NO_UNROLL do {
-        multiply_step(&step, tokens, sums);
+        multiply_step(&step, work, tokens, sums);
         index += SLICES;
         if (opaque(index) < work.end) load_operands(ARGS, &step, tokens, work, index);
     } while (index < work.end);

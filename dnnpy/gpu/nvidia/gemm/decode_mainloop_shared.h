@@ -74,7 +74,7 @@ INLINE void mainloop(PARAMS, float sums[FRAGMENTS][8], Work work, local uchar* c
         }
         uint4 tokens[UNITS][FRAGMENTS];
         read_tokens(tokens, copies + copy);
-        multiply_step(&step, tokens, sums);
+        multiply_step(&step, work, tokens, sums);
         copy ^= COPY_BYTES;
     } while (index < work.end);
     // The sums will overwrite the copies.

@@ -10,6 +10,7 @@ typedef struct {
     uint tile, split;
     int slice, member;  // The thread's slice, and its number in that.
     int column, rows;   // It finishes this column, for every SLICES-th of `rows` tokens from m + slice.
+    uint table;         // See decode_table.h.
 } Work;
 
 INLINE Work find_work(PARAMS) {

@@ -9,7 +9,7 @@
 #define EACH_UNIT_OF_GROUP(p) UNROLL for (int u = p * GROUP_K / 32; u < CEIL_DIV((p + 1) * GROUP_K, 32); u++)
 
 #if BYTE_TOKENS
-INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
+INLINE void multiply_step(const Step* step, Work work, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
     UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
         const Quads quads = step->quads[p];
         int group[FRAGMENTS][8] = {};
@@ -64,7 +64,7 @@ INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, i
 #define scaled_pair(word, r, scale) pair_mul(shrunken_fp4(word, r), scale)
 #endif
 
-INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
+INLINE void multiply_step(const Step* step, Work work, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
     float scaled[FRAGMENTS][8] = {}, mins[FRAGMENTS][8] = {};
     UNROLL for (int u = 0; u < UNITS; u++)
         UNROLL for (int i = 0; i < 4; i++) {
@@ -87,13 +87,21 @@ INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS]
         }
 }
 #else
+#define of_group(x, p) (SHARES_QUADS ? from_lane_of_four(as_uint(x), p) : as_uint(x))
+
 // Each product mixes all of a unit's rows. For a group of 16, the lanes with the other 16 give zeros.
 #define tokens_of_group(tokens, p) (GROUP_K > 16 || get_local_id(0) / 2 % 2 == p % 2 ? tokens : (uint4)0)
 
-INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
+INLINE void multiply_step(const Step* step, Work work, const uint4 tokens[UNITS][FRAGMENTS], float sums[FRAGMENTS][8]) {
     UNROLL for (int p = 0; p < SCALE_GROUPS; p++) {
         float token_sums[FRAGMENTS][4] = {};
-        const Quads quads = step->quads[p];
+        const Quads quads = step->quads[SHARES_QUADS ? 0 : p];
+        float scales[4], zeros[4], mins[4];
+        UNROLL for (int r = 0; r < 4; r++) {
+            scales[r] = as_float(of_group(scale_of(quads, r), p));
+            if (LEAVES_ZERO) zeros[r] = as_float(of_group((float)zero_of(quads, r), p));
+            if (weights_mins_quad_words) mins[r] = as_float(of_group(min_of(quads, r), p));
+        }
 #if SUMS_TOKENS
         EACH_UNIT_OF_GROUP(p)
             UNROLL for (int o = 0; o < FRAGMENTS; o++) {
@@ -105,7 +113,7 @@ INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS]
         uint bias[4] = {};
 #if PACKED
         UNROLL for (int r = 0; r < 4; r++)
-            bias[r] = zero_bias(FOLDS_ZERO ? zero_of(quads, r) : 0, r);
+            bias[r] = PAIR_TABLE ? work.table : FOLDS_ZERO ? of_group(zero_bias(zero_of(quads, r), r), p) : zero_bias(0, r);
 #endif
         float group[FRAGMENTS][8] = {};
         EACH_UNIT_OF_GROUP(p)
@@ -119,9 +127,9 @@ INLINE void multiply_step(const Step* step, const uint4 tokens[UNITS][FRAGMENTS]
             }
         UNROLL for (int o = 0; o < FRAGMENTS; o++)
             UNROLL for (int i = 0; i < 8; i++) {
-                if (LEAVES_ZERO) group[o][i] -= (float)zero_of(quads, i / 2) * token_sums[o][i % 2];
-                sums[o][i] += group[o][i] * scale_of(quads, i / 2);
-                if (weights_mins_quad_words) sums[o][i] += min_of(quads, i / 2) * token_sums[o][i % 2];
+                if (LEAVES_ZERO) group[o][i] -= zeros[i / 2] * token_sums[o][i % 2];
+                sums[o][i] += group[o][i] * scales[i / 2];
+                if (weights_mins_quad_words) sums[o][i] += mins[i / 2] * token_sums[o][i % 2];
             }
     }
 }

@@ -108,6 +108,13 @@ def scales_in_pairs(problem: GemmProblem) -> bool:
     return has_half_units and is_exact and packed.supers_last(problem, 4 * packed.UNIT)
 
 
+def table_bytes(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile) -> int:
+    """For decode_table.h, or 0 if there is no codebook or no room."""
+    nbytes = round_up(256 * 128, tile.slice_bytes)
+    fits = tile.slices * tile.slice_bytes + nbytes <= limits.shared_limit(facts, tile.resident)
+    return nbytes if problem.weights.codebook and fits else 0
+
+
 def _direct(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[DecodeTile]:
     """One strip each, and as many work-groups on a multiprocessor as make a single wave."""
     fragments = min(2, ceil_div(problem.rows, 8))
@@ -135,11 +142,11 @@ def _shared(problem: GemmProblem, facts: DeviceFacts, splits: int) -> Iterator[D
     # The most warps and the longest step that do not spill.
     warps, units = (24, 16, 12, 12)[fragments - 1], _long_step(problem)
     if _has_bulky_parameters(problem):
-        warps, units = (16, 12, 12, 12)[fragments - 1], units if fragments <= 2 else 2
-    if "weights_mins" in problem.views and scales_in_pairs(problem):
+        warps, units = 16 if fragments == 1 else 12, units if fragments <= 2 else ceil_div(units, 2)
+    if _has_short_mins(problem):
+        units = min(units, 2) if fragments == 2 else 1
+    elif "weights_mins" in problem.views and scales_in_pairs(problem):
         warps = 12
-    elif "weights_mins" in problem.views:
-        units = 1 if _has_short_mins(problem) and fragments != 2 else min(units, 2)
     tile = DecodeTile(fragments, 1, 1, units, True, splits, 1)
     widths = (tile._replace(strips=strips) for strips in range(1, _WIDEST + 1))
     fitting = (wide for wide in widths if _load(problem, facts, wide) == 1)
