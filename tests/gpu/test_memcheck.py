@@ -15,13 +15,18 @@ pytestmark = pytest.mark.skipif(
 )
 
 PRELUDE = """
-from nvidia_cases import CASES, dense, quantized
+from convolution_harness import LAYERS
+from nvidia_cases import CASES, blocks, dense, quantized, w4a8
 from oclgrind_cases import *
 
 def tensor_core_problems():
     names = "u4 ragged", "u4 ragged prompt", "u4 fused", "f16 all transposed", "bf16 ragged"
-    for case in (*map(CASES.get, names), quantized(13, 8200, 100), dense(150, 2200, 296)):
+    splits = quantized(13, 8200, 100), quantized(150, 8200, 100), dense(150, 2200, 296)
+    schemes = blocks(5, 2304, 300, "f16", "nf4"), w4a8(150, 2176, 300)
+    for case in (*map(CASES.get, names), *splits, *schemes):
         yield partial(dnn.MatmulDesc, **case)
+    for kind, arguments in map(LAYERS.get, ("3x3", "stem")):
+        yield partial(kind, **arguments)
     for queries, size in ((1, 128), (77, 80), (333, 128)):
         case = problem(queries, 1100, (4, 1), size, "bf16", page=400, causal=True, **ALL_OPTIONS)
         yield partial(dnn.AttentionDesc, **case)

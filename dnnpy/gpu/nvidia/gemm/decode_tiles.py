@@ -12,8 +12,8 @@ from .. import limits
 from . import packed, tiles
 
 _WIDEST = 8
-_BULKY_DIRECT = 1.5
-"""Such parameters leave the direct loop a short step, and so too few loads in flight."""
+_SHORT_STEP = (1.5, 2)
+"""How much slower the direct and the shared loop are, when bulky parameters shorten their step."""
 
 
 class Costs(NamedTuple):
@@ -217,7 +217,8 @@ def estimate(problem: GemmProblem, facts: DeviceFacts, tile: DecodeTile, costs: 
             costs.direct_start[column],
             costs.direct_strip[column] + costs.direct_token * tokens,
         )
-        per_strip *= _BULKY_DIRECT if _has_bulky_parameters(problem) else 1
+    if _has_bulky_parameters(problem) and (tile.units == 1 or not tile.shares_tokens):
+        per_strip *= _SHORT_STEP[tile.shares_tokens]
     multiplying = load * tile.strips * per_strip * problem.k / 1024 / tile.splits
     results = ceil_div(tokens, tile.slices)
     joining = costs.join + costs.joined_sum * results * (tile.splits - 1) if tile.splits > 1 else 0

@@ -45,7 +45,8 @@ class TiledKernel(TunableGemm[Tile]):
         choose_operands(problem, facts, self.has_fp8)
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
-        if problem.rows <= _FEW_ROWS:
+        # With bytes, the gemv that comes next is bound by its arithmetic sooner.
+        if problem.rows <= (_FEW_ROWS // 2 if problem.src.dtype.bits == 8 else _FEW_ROWS):
             return f"M={problem.rows} would leave its tiles nearly empty"
         if problem.n != RUNTIME and problem.n < _FEW_ROWS:
             return f"N={problem.n} would leave its tiles nearly empty"
