@@ -5,7 +5,7 @@
 
 #define ROW_CELLS (STEP / 8)
 // Two rows that are read together lie in different banks.
-#define token_place(row, cell) ((row) * STEP * 2 + ((cell) ^ (row) % 2 * 4) * 16)
+#define token_place(row, cell) ((row) * STEP * 2 + ((cell) ^ (row) % 2 * 4 % ROW_CELLS) * 16)
 #define COPY_BYTES (TOKENS * STEP * 2)
 #define SLICE_BYTES (2 * COPY_BYTES)
 
