@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import torch
-from _timing import clone, copies_for, time_calls, time_host_paced, time_torch
+from _timing import clone, copies_for, time_calls, time_torch
 
 import dnnpy as dnn
 from dnnpy.post_ops import Binary, Eltwise
@@ -160,7 +160,7 @@ class Dense:
 
 
 def measure(stream, pd, src, exact_weights, weight_copies):
-    """The kernel's name, its device and host-paced times in µs, and its worst error."""
+    """The kernel's name, its time in µs, and its worst error."""
     args = {
         "src": upload(stream, src, pd.args["src"]),
         "dst": dnn.Memory(stream.engine, pd.args["dst"]),
@@ -176,9 +176,4 @@ def measure(stream, pd, src, exact_weights, weight_copies):
     primitive = pd.create()
     calls = [primitive.bind(**args, **copy) for copy in weight_copies]
     error = worst_error(stream, calls[-1], args["dst"], src, exact_weights, finish)
-    return {
-        "impl": pd.impl,
-        "time": time_calls(stream, calls),
-        "host_paced": time_host_paced(stream, calls, len(calls) * 2),
-        "error": error,
-    }
+    return {"impl": pd.impl, "time": time_calls(stream, calls), "error": error}

@@ -46,8 +46,6 @@ def tables(results):
             ),
             "u4: time added by a fused bias, swish and multiply",
             _by_tokens(layers, "fused", lambda r: f"{r['fused'] / r['time'] - 1:+.1%}"),
-            "u4: time per call when the host enqueues as it goes",
-            _by_tokens(layers, "torch_int4", lambda r: f"{r['host_paced']:.1f} µs"),
         ]
     if dense:
         rows = [

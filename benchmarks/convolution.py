@@ -68,6 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("device", choices=("gpu", "cpu"))
     device = parser.parse_args().device
+    torch.backends.cudnn.benchmark = True
     engine = dnn.Engine(device, runtime="cuda" if device == "gpu" else "opencl")
     print(f"{engine}, torch {torch.__version__}\n\n| layer | kernel | µs | torch | speed |")
     print("|---" * 5 + "|")

@@ -135,6 +135,13 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
     def get_quantize_ops(self) -> ConversionOps:
         return _Swap(self.swap)
 
+    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+        """In transformers 5.17, an expert's `.weight` also matches its `.weight_scale`."""
+        for each in weight_conversions if self._reads_codes else ():
+            if all(re.search(r"experts\..*\.weight$", pattern) for pattern in each.source_patterns):
+                each.compiled_sources = re.compile(f"(?:{each.compiled_sources.pattern})$")
+        return weight_conversions
+
     def is_serializable(self) -> bool:
         return True
 

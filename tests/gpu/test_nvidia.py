@@ -171,6 +171,18 @@ def test_every_tile_that_the_tuner_may_choose(nvidia, rng, monkeypatch, impl, pr
         check_matmul(pd, nvidia, rng)
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("setup", ["sm_75", "sm_80-opencl"])
+@pytest.mark.parametrize(
+    "problem",
+    [quantized(150, 256, 300), w4a8(150, 256, 300), dense(150, 256, 296)],
+    ids=["u4", "w4a8", "f16"],
+)
+def test_every_tile_fits_little_shared_memory(nvidia, rng, monkeypatch, problem):
+    for pd in with_each_tile(nvidia.engine, monkeypatch, lambda: describe(nvidia, problem, "mma")):
+        check_matmul(pd, nvidia, rng)
+
+
 def test_runtime_m_builds_nothing_after_create(nvidia, rng):
     pd = describe(nvidia, quantized(dnn.RUNTIME, 384, 136, tag="any"), None)
     pd.create()

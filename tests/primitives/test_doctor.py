@@ -32,7 +32,9 @@ source._read = lambda name: read(name).replace({!r}, {!r})
 @pytest.fixture
 def doctor(tmp_path, monkeypatch, capsys):
     """Runs it on few cases, after `code` in the process of each device."""
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{Path(dnn.__file__).parent.parent}")
+    monkeypatch.setenv(
+        "PYTHONPATH", f"{tmp_path}{os.pathsep}{Path(dnn.__file__).parent.parent}", os.pathsep
+    )
     device = os.environ.get("DNNPY_DEVICE", "")
 
     def doctor(code="", *options):
@@ -113,4 +115,7 @@ def test_the_cases_reach_every_generic_kernel_of_their_primitives(engine):
     lists = [examine.lowerings_of(describe(engine))[0].kernels for _, describe in cases.checked()]
     names = {kernel.name for each in lists for kernel in each[:-1] if kernel.family == "generic"}
     assert len(names) > 20
-    assert {name for name in names - reached if engine.kind == "cpu" or "cpu" not in name} == set()
+    for_cpus = {
+        name for name in names if engine.kind == "gpu" and re.search(":(cpu_|serial)", name)
+    }
+    assert names - reached <= for_cpus

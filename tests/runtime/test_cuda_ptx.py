@@ -1,7 +1,6 @@
 """The translation of NVIDIA's OpenCL PTX for the CUDA driver, checked by ptxas."""
 
 import re
-import shutil
 
 import ptxas
 import pytest
@@ -14,7 +13,7 @@ from dnnpy._runtime.cuda.ptx import translate
 SAMPLES = sorted(DATA.glob("*.ptx"))
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.skipif(not ptxas.IS_AVAILABLE, reason="needs clang-15, libclc-15 and ptxas")
 @pytest.mark.parametrize("sm", [80, 90])
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
 def test_the_drivers_ptx_assembles_once_translated(path, sm, tmp_path):

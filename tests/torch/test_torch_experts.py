@@ -198,7 +198,7 @@ def test_nvidias_layout_suits_its_tensor_cores_and_runs_on_the_cpu(monkeypatch):
     for layer, glu in ((experts._gate_up, GLU), (experts._down, None)):
         own = parse(layer._layout)
         theirs = preferred(own, gpu, dnn.DType.bf16)
-        assert theirs.descs != own.descs
+        assert (theirs.descs == own.descs) == bool(backend_of(host.engine).facts.nvidia_sm)
         assert theirs.describe(gpu, dnn.DType.bf16, glu=glu).impl.startswith("nvidia:")
         stored.append((repack(host, layer._packed, own, theirs), layer.bias, theirs.text))
     (*first, first_text), (*second, second_text) = stored

@@ -33,7 +33,7 @@
 #include "gpu/nvidia/gemm/mma_mainloop.h"
 
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void mma_gemm(PARAMS) {
-    SHARED_ARRAY(uchar, stages, STAGES * STAGE_BYTES, 128);
+    SHARED_ARRAY(uchar, stages, SHARED_BYTES, 128);  // The epilogue's staging takes their place.
     const int count = WORK_COUNT;
 #if HAS_offsets
     if (get_group_id(0) >= count) return;

@@ -7,7 +7,7 @@ from ...._core.device_facts import DeviceFacts
 from .. import limits
 from . import packed, tiles
 from .operands import Operands
-from .tiled import TiledKernel, declare_tiles, stage_bytes
+from .tiled import STAGING_PER_THREAD, TiledKernel, declare_tiles, stage_bytes
 from .tiles import Tile
 
 _MIN_STAGES, _MAX_STAGES = 3, 5
@@ -43,7 +43,9 @@ class Mma(TiledKernel):
         )
         if operands.is_packed:
             packed.declare_quads(source, problem)
-        edits = limits.declare_shared(source, facts, stages * stage_bytes(problem, operands, tile))
+        shared = max(stages * stage_bytes(problem, operands, tile), threads * STAGING_PER_THREAD)
+        source.define(SHARED_BYTES=shared)
+        edits = limits.declare_shared(source, facts, shared)
 
         def grid(p: GemmProblem) -> Grid:
             return (work_count(p) * threads,), (threads,)

@@ -18,6 +18,8 @@ from .operands import Operands, choose_operands, declare_operands
 from .repack import copy_launches
 from .tiles import Schedule, Tile
 
+STAGING_PER_THREAD = 4096 // 32
+"""The bytes of shared memory through which the sums leave; see tile_epilogue.h."""
 _FEW_ROWS = 8
 _WORDS_PER_SPLIT_TILE = 12 * 8
 """Up to 12 warps each meet the other splits in a sector of their own; see split_k.h."""

@@ -10,11 +10,9 @@ from .. import limits, ptx_edits
 from ..wgmma_macro import wgmma_macro
 from . import packed, tiles
 from .operands import Operands, choose_operands
-from .tiled import TiledKernel, declare_tiles, stage_bytes
+from .tiled import STAGING_PER_THREAD, TiledKernel, declare_tiles, stage_bytes
 from .tiles import Tile
 
-_STAGING_BYTES = 4 * 4096
-"""Through which a warpgroup's sums leave; see tile_epilogue.h."""
 _MIN_STAGES = 3
 """See `prepare_scales` in wgmma_loader.h."""
 _MAX_STAGES = 16
@@ -85,7 +83,7 @@ def _stages(
     if operands.is_packed:
         units = tile.k_bytes // operands.element_bytes // packed.UNIT
         stage += 8 * tile.n * packed.scale_groups(problem, units)
-    room = limits.shared_limit(facts) - _BARRIER_BYTES - groups * _STAGING_BYTES
+    room = limits.shared_limit(facts) - _BARRIER_BYTES - 128 * groups * STAGING_PER_THREAD
     return min(_MAX_STAGES, room // round_up(stage, 1024))
 
 
