@@ -135,12 +135,12 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
     def get_quantize_ops(self) -> ConversionOps:
         return _Swap(self.swap)
 
-    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[Any], *others: Any) -> Any:
         """In transformers 5.17, an expert's `.weight` also matches its `.weight_scale`."""
-        for each in weight_conversions if self._reads_codes else ():
+        for each in conversions if self._reads_codes else ():
             if all(re.search(r"experts\..*\.weight$", pattern) for pattern in each.source_patterns):
                 each.compiled_sources = re.compile(f"(?:{each.compiled_sources.pattern})$")
-        return weight_conversions
+        return super().update_weight_conversions(conversions, *others)
 
     def is_serializable(self) -> bool:
         return True
