@@ -37,10 +37,10 @@ def test_every_kernel_waits_before_its_first_instruction():
 
 
 def test_a_kernel_with_marks_waits_at_each_and_nowhere_else():
-    marked = b".entry k()\n{\n//early first;\n" + 2 * b"//await the last kernel\nlater;\n" + b"}"
+    marked = b".entry k()\n{\nfirst;\n" + 2 * b"//await the last kernel\nlater;\n" + b"}"
     waits = [b"griddepcontrol.wait", b"griddepcontrol.launch_dependents", b"later"]
     assert re.findall(rb"(\S+);", translate(marked, 90)) == [b"first", *waits, *waits]
-    assert b"//early" not in translate(marked, 90) and translate(marked, 89) == marked
+    assert translate(marked, 89) == marked
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ _FLOATING = _ARITHMETIC | {
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ROUNDINGS = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
-_IGNORED = ("fence", "prefetch", "membar", "setmaxnreg", "wgmma", "cp.async.bulk")
+_IGNORED = ("fence", "membar", "setmaxnreg", "wgmma", "cp.async.bulk")
 _SPECIAL = {
     "%tid.x": "(t->id % t->sizes[0])", "%tid.y": "(t->id / t->sizes[0])", "%tid.z": "0",
     "%ctaid.x": "(t->group->id % t->sizes[3])", "%ctaid.y": "(t->group->id / t->sizes[3])",

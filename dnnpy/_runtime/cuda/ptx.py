@@ -15,8 +15,8 @@ _ENTRY = re.compile(rb"\.entry\s[^{]*\{")
 # The next kernel may start once this one's inputs are complete, and then waits at the same place.
 # Other libraries' kernels count on this order.
 _DEPENDENT_LAUNCH = b"\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
-# A kernel may mark later places for that, and instructions for the time before (gpu/nvidia/ptx.h).
-_MARKED_WAIT, _EARLY = re.compile(rb"//await the last kernel"), b"//early "
+# A kernel may mark later places for that; see gpu/nvidia/ptx.h.
+_MARKED_WAIT = re.compile(rb"//await the last kernel")
 
 # OpenCL has no dynamic shared memory, so SHARED_ARRAY (gpu/nvidia/ptx.h) declares a stand-in.
 _STAND_IN = re.compile(rb"\.shared \.align 16 \.b8 dynamic_shared\[16\]; /\* (\d+) bytes \*/")
@@ -37,7 +37,7 @@ def translate(ptx: bytes, sm: int) -> bytes:
         ptx = re.sub(rb"\.address_size \d+", _DYNAMIC_SHARED, _STAND_IN.sub(b"", ptx), count=1)
     if sm >= FIRST_SM_WITH_DEPENDENT_LAUNCH:
         places = _MARKED_WAIT if _MARKED_WAIT.search(ptx) else _ENTRY
-        ptx = places.sub(lambda place: place[0] + _DEPENDENT_LAUNCH, ptx).replace(_EARLY, b"")
+        ptx = places.sub(lambda place: place[0] + _DEPENDENT_LAUNCH, ptx)
     return ptx
 
 

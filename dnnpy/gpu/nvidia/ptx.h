@@ -84,9 +84,6 @@ INLINE uint4 load_streaming(global const void* from) {
 // marks waits at them instead (_runtime/cuda/ptx.py). Each thread must pass one before it touches global memory.
 #define await_last_kernel() __asm__ volatile("//await the last kernel\n" ::: "memory")
 
-// Until then it may still bring bytes to L2, which all kernels share. Elsewhere this too stays a comment.
-INLINE void prefetch_early(global const void* place) { __asm__ volatile("//early prefetch.global.L2 [%0];\n" :: "l"(place)); }
-
 // For data that another work-group of this launch wrote; zeros if it does not exist.
 INLINE uint4 load_coherent(global const void* from, bool exists) {
     uint x = 0, y = 0, z = 0, w = 0;

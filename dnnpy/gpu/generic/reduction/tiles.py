@@ -12,7 +12,7 @@ from .problems import GroupNormProblem, ReducingProblem
 
 _STEPS_PER_LANE = 8
 _CHUNKS_SIDE_BY_SIDE = 32
-_GROUPS_PER_UNIT = 16
+_GROUPS_PER_UNIT = 8
 _CPU_ITEMS_PER_UNIT = 4
 _CHUNKS_PER_CPU_ITEM = 2048
 _LEAST_CPU_ROWS = 32

@@ -42,11 +42,10 @@ kernel __attribute__((reqd_work_group_size(SLICES * COLUMNS, 1, 1))) void decode
     Work work = find_work(ARGS);
 #if HAS_offsets
     if (work.m >= (rt.m = work.end_row)) return;
-#else
-    prefetch_first_step(ARGS, work);
 #endif
     work.table = fill_table((local uint4*)(shared + SLICES));
 #if !HAS_offsets
+    // Prefetching weights before this speeds up a loop over one layer, but slows a whole model down.
     await_last_kernel();
 #endif
     float sums[FRAGMENTS][8] = {};

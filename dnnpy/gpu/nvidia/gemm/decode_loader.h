@@ -29,7 +29,9 @@ INLINE void share_supers(Step* step) {
 INLINE void load_step(PARAMS, Step* step, Work work, uint index) {
     const int lane = get_local_id(0) % 32, k0 = index * STEP, n = work.n + lane / 4 * 4;
 #if PACKED
-    global const uint4* cells = unit_at(work, 0) + lane + (long)index * (UNITS * 32 * BLOCKS);
+    global const uint4* cells = (global const uint4*)weights_ptr + lane
+        + weights_offset(work.b, 0, 0) / (128 / weights_bits)
+        + (long)((uint)work.n / 32) * CEIL_DIV(K, 32) * (32 * BLOCKS) + (long)index * (UNITS * 32 * BLOCKS);
 #endif
     UNROLL for (int u = 0; u < UNITS; u++) {
         UNROLL for (int i = 0; i < BLOCKS; i++) {

@@ -32,18 +32,3 @@ INLINE Work find_work(PARAMS) {
     work.end = STEPS * (work.split + 1) / SPLITS;
     return work;
 }
-
-// The place of a unit of the warp's strip of packed weights.
-#define unit_at(work, unit)                                                                     \
-    ((global const uint4*)weights_ptr + weights_offset(work.b, 0, 0) / (128 / weights_bits)     \
-     + (long)((uint)work.n / 32) * CEIL_DIV(K, 32) * (32 * BLOCKS) + (long)(unit) * (32 * BLOCKS))
-
-// Memory is idle while the last kernel ends. More than one step, or the scales too, gained nothing.
-INLINE void prefetch_first_step(PARAMS, Work work) {
-    const int lane = get_local_id(0) % 32, k = work.first * STEP;
-#if PACKED
-    if (k + lane * UNITS < K) prefetch_early(unit_at(work, work.first * UNITS) + lane * UNITS * BLOCKS);
-#else
-    if (k < K) prefetch_early(weights_ptr + weights_offset(work.b, k, min(work.n + lane, N - 1)));
-#endif
-}
