@@ -101,6 +101,20 @@ def test_convolution(nvidia, rng, name):
 
 
 @pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", ["stem", "odd groups of s8 weights"])
+def test_padded_images_of_any_number(nvidia, rng, name):
+    kind, arguments = LAYERS[name]
+
+    def with_images(count):
+        descs = {name: arguments[name] for name in ("src", "dst")}
+        return {n: dnn.MemoryDesc((count, *d.dims[1:]), d.dtype) for n, d in descs.items()}
+
+    pd = kind(nvidia.engine, **arguments | with_images(dnn.RUNTIME), impl="mma")
+    for count in (1, 5):
+        check_convolution(pd, nvidia, rng, arguments, with_images(count))
+
+
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["3x3", "long K"])
 def test_every_tile_of_a_convolution(nvidia, rng, monkeypatch, name):
     kind, arguments = LAYERS[name]

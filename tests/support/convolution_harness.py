@@ -107,6 +107,7 @@ LAYERS = {
         scales={"weights": Quant(0b11)},
     ),
     "volume": problem(CONV, 1, (16, 24), (4, 5, 6), (2, 3, 2), HALVES, padding=1),
+    "odd deconvolution": problem(DECONV, 2, (5, 24), (10, 9), (3, 4), HALVES, strides=2, padding=1),
     "deconvolution": problem(DECONV, 2, (16, 24), (10, 9), (3, 4), HALVES, strides=2, padding=1),
 }
 """Between them they take every way in which the tensor-core kernels load patches."""

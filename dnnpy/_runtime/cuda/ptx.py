@@ -15,7 +15,7 @@ _ENTRY = re.compile(rb"\.entry\s[^{]*\{")
 # The next kernel may start once this one's inputs are complete, and then waits at the same place.
 # Other libraries' kernels count on this order.
 _DEPENDENT_LAUNCH = b"\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
-# A kernel may mark later places for that; see gpu/nvidia/ptx.h.
+# A kernel may mark later places for that; see gpu/nvidia/hopper.h.
 _MARKED_WAIT = re.compile(rb"//await the last kernel")
 
 # OpenCL has no dynamic shared memory, so SHARED_ARRAY (gpu/nvidia/ptx.h) declares a stand-in.

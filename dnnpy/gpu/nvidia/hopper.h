@@ -11,6 +11,10 @@
 #define release_registers(count) __asm__ volatile(SM90A "setmaxnreg.dec.sync.aligned.u32 %0;\n" :: "n"(count))
 #define claim_registers(count) __asm__ volatile(SM90A "setmaxnreg.inc.sync.aligned.u32 %0;\n" :: "n"(count))
 
+// Under CUDA a kernel starts before the last has ended, and waits for it at once. One with these marks waits at
+// them instead (_runtime/cuda/ptx.py). Each thread must pass one before it touches global memory.
+#define await_last_kernel() __asm__ volatile("//await the last kernel\n" ::: "memory")
+
 INLINE void barrier_init(uint address, uint arrivals) {
     __asm__ volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
 }

@@ -80,10 +80,6 @@ INLINE uint4 load_streaming(global const void* from) {
     return (uint4)(x, y, z, w);
 }
 
-// Under CUDA, from sm_90 on, a kernel starts before the last has ended, and waits for it at once. One with these
-// marks waits at them instead (_runtime/cuda/ptx.py). Each thread must pass one before it touches global memory.
-#define await_last_kernel() __asm__ volatile("//await the last kernel\n" ::: "memory")
-
 // For data that another work-group of this launch wrote; zeros if it does not exist.
 INLINE uint4 load_coherent(global const void* from, bool exists) {
     uint x = 0, y = 0, z = 0, w = 0;

@@ -44,10 +44,6 @@ kernel __attribute__((reqd_work_group_size(SLICES * COLUMNS, 1, 1))) void decode
     if (work.m >= (rt.m = work.end_row)) return;
 #endif
     work.table = fill_table((local uint4*)(shared + SLICES));
-#if !HAS_offsets
-    // Prefetching weights before this speeds up a loop over one layer, but slows a whole model down.
-    await_last_kernel();
-#endif
     float sums[FRAGMENTS][8] = {};
     mainloop(ARGS, sums, work, shared[work.slice].tokens);
     finish_tile(ARGS, sums, shared, work);
