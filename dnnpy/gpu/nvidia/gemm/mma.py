@@ -4,7 +4,7 @@ from ...._codegen.kernel import Grid, Launch
 from ...._codegen.problem import GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
-from .. import limits
+from .. import limits, ptx_edits
 from . import packed, tiles
 from .operands import Operands
 from .tiled import STAGING_PER_THREAD, TiledKernel, declare_tiles, stage_bytes
@@ -46,6 +46,8 @@ class Mma(TiledKernel):
         shared = max(stages * stage_bytes(problem, operands, tile), threads * STAGING_PER_THREAD)
         source.define(SHARED_BYTES=shared)
         edits = limits.declare_shared(source, facts, shared)
+        if _is_via_registers(facts):  # Or the assembler spills, to fit more of the small stages.
+            edits += (ptx_edits.resident(_resident(tile)),)
 
         def grid(p: GemmProblem) -> Grid:
             return (work_count(p) * threads,), (threads,)
