@@ -5,7 +5,7 @@ RUNTIME ?= cpu
 PROMPT ?= The three primary colours are
 BIN := .venv/bin
 
-.PHONY: demo demo-layer test test-all test-floors lint
+.PHONY: demo demo-layer test test-all test-floors test-oldest-transformers lint
 .PRECIOUS: .venv/has-%
 
 # The prompt goes through the environment, unexpanded, so that it may hold quotes and dollars.
@@ -33,6 +33,14 @@ test-floors:
 	$(FLOORS)/bin/python -m pytest -q tests/attrs tests/codegen tests/core \
 		tests/primitives/test_one_shot.py tests/primitives/test_signed_zeros.py \
 		tests/runtime/test_devices.py tests/runtime/test_pool.py tests/runtime/test_streams.py
+
+# The loading of models, on the oldest transformers that pyproject.toml allows.
+OLDEST := build/oldest-transformers
+test-oldest-transformers: .venv/has-$(RUNTIME) .venv/has-test
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(OLDEST) \
+		"transformers==$$(sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)"
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q \
+		tests/torch/test_torch_moe_models.py tests/torch/test_torch_transformers.py
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -10,9 +10,11 @@ from dnnpy._runtime.engine import backend_of
 
 
 @functools.cache
-def posing_as(name):
+def posing_as(first, name):
     """A stream of this GPU, whose facts are those of a set-up that it can stand for."""
-    engine, wanted = dnn.Engine(), ptxas.SETUPS[name]
+    # A new OpenCL context would take half a gigabyte of the GPU.
+    engine = dnn.Engine.from_context(first.context) if first.runtime == "opencl" else dnn.Engine()
+    wanted = ptxas.SETUPS[name]
     own = backend_of(engine).facts
     if wanted.nvidia_sm > own.nvidia_sm or wanted.nvidia_sm == 90 != own.nvidia_sm:
         return None
@@ -39,8 +41,8 @@ def simulator(engine, setup, monkeypatch):
 
 
 @pytest.fixture
-def nvidia(simulator, setup):
+def nvidia(engine, simulator, setup):
     """A stream of the test's `setup`, a name in ptxas.SETUPS: real if possible, or simulated."""
     if simulator:
         return dnn.Stream(dnn.Engine("gpu", runtime="cuda"))
-    return posing_as(setup) or pytest.skip(f"this GPU cannot stand for {setup}")
+    return posing_as(engine, setup) or pytest.skip(f"this GPU cannot stand for {setup}")

@@ -106,8 +106,9 @@ def cpu(platform, *features):
 @pytest.mark.parametrize(
     ("facts", "families"),
     [
-        (ptxas.nvidia_facts(90), {"nvidia", "generic"}),
-        (ptxas.nvidia_facts(90, (12, 8)), {"generic"}),
+        (ptxas.nvidia_facts(90, runtime="cuda"), {"nvidia", "generic"}),
+        (ptxas.nvidia_facts(90), {"generic"}),
+        (ptxas.nvidia_facts(90, (12, 8), "cuda"), {"generic"}),
         (ptxas.nvidia_facts(80), set()),
         (DeviceFacts(name="Arc", kind="gpu", platform="Intel(R) OpenCL Graphics"), set()),
         (cpu("Intel(R) OpenCL", "GenuineIntel"), {"cpu", "intel", "generic"}),
