@@ -83,9 +83,8 @@ def test_tensor_cores_fit_without_spills(engine, facts, layer, tmp_path):
     assert lowering.impl.startswith("nvidia"), "\n".join(lowering.explanation())
     texts = ptxas.programs(lowering)
     text = texts[-1]
-    assert len(set(texts)) == (
-        3 if layer is LAYERS["stem"] else 1
-    )  # Its operands are padded first.
+    # The stem's operands are padded first, each by a program of its own.
+    assert len(set(texts)) == (3 if layer is LAYERS["stem"] else 1)
     ptx = ptxas.compile_to_ptx(text, facts)
     assert re.search(rb"mma\.sync\.aligned|wgmma\.mma_async", ptx)
     report = ptxas.assemble(text, facts, tmp_path, for_cuda=bool(facts.dynamic_shared))

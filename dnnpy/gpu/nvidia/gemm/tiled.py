@@ -48,8 +48,11 @@ class TiledKernel(TunableGemm[Tile]):
 
     def drawback(self, problem: GemmProblem, facts: DeviceFacts) -> str | None:
         # With bytes, the gemv that comes next is bound by its arithmetic sooner.
-        is_copied = choose_operands(problem, facts, self.has_fp8).weights.is_copied
-        if problem.rows <= _FEW_ROWS // (1 if is_copied or problem.src.dtype.bits > 8 else 2):
+        if problem.rows <= _FEW_ROWS and (
+            problem.rows <= _FEW_ROWS // 2
+            or problem.src.dtype.bits > 8
+            or choose_operands(problem, facts, self.has_fp8).weights.is_copied
+        ):
             return f"M={problem.rows} would leave its tiles nearly empty"
         if problem.n != RUNTIME and problem.n < _FEW_ROWS:
             return f"N={problem.n} would leave its tiles nearly empty"
