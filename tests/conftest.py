@@ -16,6 +16,8 @@ settings.register_profile("all", max_examples=100, derandomize=True, **_relaxed)
 settings.register_profile("long", max_examples=3000, **_relaxed)
 # On several threads, torch's first cos or exp is now and then off by 1e-4 (pytorch issue 188792).
 os.environ["OMP_NUM_THREADS"] = "1"
+# Or jax takes three quarters of a GPU's memory at its first array, and keeps it.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # A wrong kernel must fail its tests, and not be replaced by the next.
 os.environ.setdefault("DNNPY_CHECK_KERNELS", "0")
 
