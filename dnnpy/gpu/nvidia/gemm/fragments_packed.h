@@ -11,9 +11,10 @@
 #include "gpu/nvidia/gemm/packed.h"
 
 #define ROWS (WARP_N / 16)
-#define CHUNK_M (ROWS == 1 && TILE_M % 64 == 0 ? 64 : 32)
-#define CHUNK_N WARP_N
-#define CHUNKS CEIL_DIV(TILE_M, CHUNK_M)
+#define WARPS_ACROSS (64 / WARP_N)
+#define CHUNK_M (16 * WARPS_ACROSS)
+#define SHARERS (WARPS_ACROSS * ADDENDS)
+#define RUNS CEIL_DIV(TILE_M, 4 * SHARERS)
 #define CHUNK_STEP_M CHUNK_M
 #define CHUNK_STEP_N 0
 
@@ -27,22 +28,19 @@
 #endif
 #define STRIP_BYTES (UNITS * BLOCKS * 512)
 
-// Writes and reads both touch every bank once.
-INLINE int chunk_offset(int row, int column) {
-    if (ROWS == 2) return row * 128 + (column * 4 ^ row % 8 * 16);
-    return (row * 64 + column * 4) ^ row / 2 % 4 * 32 ^ row / 2 % 2 * 16;
-}
+#define STAGED_ROWS_APART 2
 
-INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, int lane) {
-    const int own = opaque(chunk_offset(lane % 4 * 2, lane / 4 * 2 * ROWS));
+INLINE void stage_chunk(local uchar* staging, const float* sums, int chunk, uint warp, int lane, bool rounds) {
+    const int addend = warp % SHARERS / WARPS_ACROSS, left = warp % WARPS_ACROSS * WARP_N;
+    const int own = opaque(staged_offset(addend * CHUNK_M + lane % 4 * 2, left + lane / 4 * 2 * ROWS, rounds));
     UNROLL for (int i = 0; i < CHUNK_M / 4; i++) {
         if (chunk * CHUNK_M + i / 2 * 8 >= TILE_M) continue;
         const float* upper = sums + chunk * CHUNK_M / 2 + i / 2 * 4 + i % 2;
-        local uchar* to = staging + moved(own, chunk_offset(i / 2 * 8 + i % 2, 0));
+        local uchar* to = staging + moved(own, staged_offset(i / 2 * 8 + i % 2, 0, rounds));
 #if ROWS == 2
-        *(local float4*)to = (float4)(upper[0], upper[2], upper[TILE_M / 2], upper[TILE_M / 2 + 2]);
+        stage_four(to, (float4)(upper[0], upper[2], upper[TILE_M / 2], upper[TILE_M / 2 + 2]), rounds);
 #else
-        *(local float2*)to = (float2)(upper[0], upper[2]);
+        stage_two(to, upper[0], upper[2], rounds);
 #endif
     }
 }

@@ -7,10 +7,11 @@
 // Dense: each warp takes 64 columns of some rows. PACKED: each takes one strip and all the tokens.
 
 #include "gpu/nvidia/ptx.h"
+#include "gpu/nvidia/gemm/staging.h"
 #include "gpu/nvidia/gemm/tile_scheduler.h"
 
 #define THREADS (32 * WARPS)
-#define FINISHING_WARPS WARPS
+#define ADDENDS 1
 #define K_BYTES (TILE_K * ELEMENT_BYTES)
 #define SLICES (K_BYTES / 32)
 #define A_BYTES (TILE_M * K_BYTES)
@@ -44,5 +45,6 @@ kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void mma_gemm(PARAMS
 
     barrier(CLK_LOCAL_MEM_FENCE);
     const uint warp = get_local_id(0) / 32;
-    finish_tile(ARGS, sums, fetch_invariants(ARGS), stages + warp * 4096, work, warp, (int2)(work.m, work.n) + corner_of(warp));
+    const int2 corner = (int2)(work.m + corner_of(warp).x, work.n + corner_of(warp).y / 64 * 64);
+    finish_tile(ARGS, sums, fetch_invariants(ARGS), stages, work, warp, corner);
 }

@@ -90,6 +90,7 @@ def declare_tiles(
     sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
     source.scratch("partial", DType.f32, lambda p: schedule(p).split_count * sums)
     source.split_k_workspace(lambda p: schedule(p).split_tiles * _WORDS_PER_SPLIT_TILE)
+    source.define(HAS_EPILOGUE=problem.has_epilogue)
     source.late_code(fetching_epilogue_source(problem))
     return lambda p: schedule(p).whole_tiles + schedule(p).split_count
 

@@ -11,13 +11,14 @@
 // If the tile has only 64, each takes one of two SLICES of every stage's K instead.
 
 #include "gpu/nvidia/hopper.h"
+#include "gpu/nvidia/gemm/staging.h"
 #include "gpu/nvidia/gemm/tile_scheduler.h"
 
 #define WARPS (4 * GROUPS)
-#define FINISHING_WARPS (WARPS / SLICES)
+#define ADDENDS SLICES
 #define A_BYTES (TILE_M * TILE_K * ELEMENT_BYTES)
 #if PACKED
-#define WARP_N (TILE_N / FINISHING_WARPS)
+#define WARP_N (TILE_N * SLICES / WARPS)
 #include "gpu/nvidia/gemm/fragments_packed.h"
 #include "gpu/nvidia/gemm/wgmma_scales.h"
 #define B_BYTES (TILE_N / 32 * STRIP_BYTES)
@@ -31,7 +32,7 @@
 #include "gpu/nvidia/gemm/tile_epilogue.h"
 
 #define STAGE_BYTES (A_BYTES + B_BYTES + (SCALE_BYTES + 1023) / 1024 * 1024)
-#define SUM_COUNT (TILE_M * TILE_N / (32 * FINISHING_WARPS))
+#define SUM_COUNT (TILE_M * TILE_N * SLICES / (32 * WARPS))
 
 // The warpgroups share the registers. The first needs more to load several rounds of scales at once
 // (wgmma_loader.h), or those of a ragged N one by one, or to look for its group as well.
@@ -69,33 +70,14 @@ INLINE void set_up(PARAMS, Ring ring, global uchar* maps, local uint* draft, int
     if (warp < 4) make_map(ARGS, maps, draft, warp);
 }
 
-// The second slice's sums go to the first, through the staging area, as many at a time as that holds.
-INLINE void add_slices(sum_t* sums, local uchar* staging, int warp) {
-    local sum_t4* place = (local sum_t4*)(staging + (warp < 4 ? 4 * 4096 : 0)) + get_local_id(0) % 32;
-#define SYNC_SLICES() __asm__ volatile("bar.sync %0, 64;" :: "r"(2 + warp % 4) : "memory")
-    UNROLL for (int first = 0; first < SUM_COUNT; first += 32) {
-        sum_t* piece = sums + first;
-#define EACH_FOUR(i) UNROLL for (int i = 0; i < 32; i += 4) if (first + i < SUM_COUNT)
-        if (warp >= 4) EACH_FOUR(i) place[8 * i] = (sum_t4)(piece[i], piece[i + 1], piece[i + 2], piece[i + 3]);
-        SYNC_SLICES();
-        EACH_FOUR(i) {
-            const sum_t4 other = place[8 * i];
-            piece[i] += other.x, piece[i + 1] += other.y, piece[i + 2] += other.z, piece[i + 3] += other.w;
-        }
-        SYNC_SLICES();
-    }
-}
-
 INLINE void multiply_tiles(PARAMS, Ring ring, local uchar* staging, int warp) {
     const Invariants invariants = fetch_invariants(ARGS);
     FOR_EACH_WORK(index) {
         const Work work = find_work(ARGS, index, count);
         sum_t sums[SUM_COUNT] = {};
         mainloop(ARGS, sums, &ring, work, warp);
-        if (SLICES > 1) add_slices(sums, staging, warp);
-        if (SLICES == 1 || warp < 4)
-            finish_tile(ARGS, sums, invariants, staging, work, warp,
-                        (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? WARP_N * warp : 0)));
+        const int2 corner = (int2)(work.m + (PACKED ? 0 : 16 * warp), work.n + (PACKED ? warp / SHARERS * 64 : 0));
+        finish_tile(ARGS, sums, invariants, staging, work, warp, corner);
     }
 }
 
@@ -123,8 +105,8 @@ kernel __attribute__((reqd_work_group_size(128 + 32 * WARPS, 1, 1))) void wgmma_
         else prepare_scales(ARGS, ring, warp - 1);
 #endif
     } else {
-        local uchar* staging = stages + STAGES * STAGE_BYTES + (warp - 4) * 4096;
-        set_up(ARGS, ring, maps, (local uint*)staging, warp - 4);
+        local uchar* staging = stages + STAGES * STAGE_BYTES;
+        set_up(ARGS, ring, maps, (local uint*)staging + 32 * warp, warp - 4);
         await_setup();
 #if GROUPS > 1
         claim_registers(SUMMING_REGISTERS);

@@ -4,9 +4,9 @@
 // stage before, or 0, and is signalled once that stage has been read.
 
 #if PACKED
+#define OWN_UNITS (UNITS / SLICES)
 // How many units are multiplied in one group of wgmmas. A stage needs two groups at least, since the
 // registers of one are being read while the next is dequantized.
-#define OWN_UNITS (UNITS / SLICES)
 #define BURST (ROWS == 1 && OWN_UNITS >= 4 ? 2 : 1)
 
 INLINE void multiply_stage(PARAMS, sum_t* sums, sum_t* unused, Ring ring, Work work, int warp, int step, uint previous) {
