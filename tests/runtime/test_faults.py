@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import attrs
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from runtime_harness import arguments, filled, matmul_desc, product_of_ones
 
 import dnnpy as dnn
+from dnnpy._runtime.opencl.devices import new_context
 from dnnpy._runtime.programs import ProgramText
 from dnnpy.primitives.gemm import GEMM
 
@@ -220,6 +222,19 @@ def test_a_full_device_is_a_clear_error_and_the_engine_goes_on(engine, monkeypat
             patch.setattr(owner, name, fake)
             action()
         assert product_of_ones(pd, stream=stream) == {5}
+
+
+@pytest.mark.parametrize(
+    ("vendor", "cause"), [("NVIDIA Corporation", "0.5 GB of the GPU"), ("Other", "driver error")]
+)
+def test_a_gpu_too_full_for_a_context(monkeypatch, vendor, cause):
+    def refuse(devices):
+        record = cl._cl._ErrorRecord("Context", cl.status_code.OUT_OF_HOST_MEMORY, "")
+        raise cl.RuntimeError(record)
+
+    monkeypatch.setattr(cl, "Context", refuse)
+    with pytest.raises(dnn.DeviceError, match=cause):
+        new_context(SimpleNamespace(vendor=vendor), "starting")
 
 
 @pytest.mark.skipif(not os.environ.get("FILL_THE_GPU"), reason="it starves the GPU's other users")

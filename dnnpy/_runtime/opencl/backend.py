@@ -18,7 +18,7 @@ from ..interface import Backend, Buffer, Pending, Storage, queue_behind
 from ..programs import ProgramText
 from ..verbose import verbose
 from .compiler import binary_of, build
-from .devices import device_errors, facts_of, find_device
+from .devices import device_errors, facts_of, find_device, new_context
 from .program import OpenClProgram
 from .queue import OpenClQueue, copy_rectangles, is_complete
 
@@ -48,8 +48,7 @@ class OpenClBackend(Backend):
         if isinstance(device, str):
             device = find_device(device)
         cls.check_device(device)
-        with device_errors("creating a context"):
-            return cls(cl.Context([device]))
+        return cls(new_context(device, "creating a context"))
 
     @staticmethod
     def check_device(device: object) -> None:

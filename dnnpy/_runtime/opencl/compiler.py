@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from ..failures import BuildError
 from ..programs import ProgramText
-from .devices import device_errors
+from .devices import device_errors, new_context
 
 _POCL_TOO_OLD = (
     "\n\nThis PoCL is older than the CPU. Install dnnpy's extra `cpu`, or PoCL from Debian or "
@@ -74,5 +74,4 @@ def compile_to_binary(device: cl.Device, text: ProgramText) -> bytes:
 @functools.cache
 def _compiling_context(device: cl.Device) -> cl.Context:
     """It holds half a gigabyte of an NVIDIA GPU, so it is not made until something is compiled."""
-    with device_errors("starting the OpenCL compiler"):
-        return cl.Context([device])
+    return new_context(device, "starting the OpenCL compiler")

@@ -36,6 +36,18 @@ def device_errors(action: str) -> Iterator[None]:
         raise driver_error(action, error, isinstance(error, cl.MemoryError)) from error
 
 
+def new_context(device: cl.Device, action: str) -> cl.Context:
+    with device_errors(action):
+        try:
+            return cl.Context([device])
+        except cl.Error as error:
+            # NVIDIA's driver blames the host's memory when it is the GPU's that is short.
+            if "OUT_OF_HOST_MEMORY" in str(error) and "NVIDIA" in device.vendor:
+                need = f"NVIDIA's OpenCL needs about 0.5 GB of the GPU to start; {error}"
+                raise driver_error(action, need, is_memory=True) from error
+            raise
+
+
 def devices() -> list[cl.Device]:
     """Every device, best first: GPUs, then Intel's CPU runtime, then the rest."""
     ForkState.check()
