@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import torch
-from _timing import clone, copies_for, time_calls, time_torch
+from _timing import call_timer, clone, copies_for, torch_timer
 
 import dnnpy as dnn
 from dnnpy.post_ops import Binary, Eltwise
@@ -89,9 +89,9 @@ class Int4Layer:
             for _ in range(copies_for(self.nbytes))
         ]
 
-    def measure(self, m, fused=False, impl=None):
+    def prepare(self, m, fused=False, impl=None):
         pd = self.descriptor(self.stream.engine, m, self.k, self.n, self.dtype, fused, impl)
-        return measure(
+        return prepare(
             self.stream, pd, random((m, self.k), self.dtype), self.exact, self.packed_copies
         )
 
@@ -99,7 +99,7 @@ class Int4Layer:
         weights = self.exact.T.to(torch.bfloat16).contiguous()
         copies = [weights.clone() for _ in range(copies_for(weights.nbytes))]
         src = random((m, self.k), "bf16")
-        return time_torch([functools.partial(torch.nn.functional.linear, src, w) for w in copies])
+        return torch_timer([functools.partial(torch.nn.functional.linear, src, w) for w in copies])
 
     def torch_int4(self, m):
         codes = self.codes.T
@@ -109,7 +109,7 @@ class Int4Layer:
         offsets = (8 - self.zeros.float()) * self.scales
         parameters = torch.stack((self.scales.float(), offsets), -1).to(torch.bfloat16)
         src = random((m, self.k), "bf16")
-        return time_torch(
+        return torch_timer(
             [
                 functools.partial(
                     torch._weight_int4pack_mm, src, packed.clone(), GROUP, parameters.clone()
@@ -149,18 +149,18 @@ class Dense:
             impl=impl,
         )
 
-    def measure(self, **options):
+    def prepare(self, **options):
         pd = self.descriptor(self.stream.engine, *self.shape, **options)
-        return measure(self.stream, pd, self.src, self.weights, self.copies)
+        return prepare(self.stream, pd, self.src, self.weights, self.copies)
 
     def peer(self, multiply=torch.matmul):
-        return time_torch(
+        return torch_timer(
             [functools.partial(multiply, self.src, self.weights.clone()) for _ in self.copies]
         )
 
 
-def measure(stream, pd, src, exact_weights, weight_copies):
-    """The kernel's name, its time in µs, and its worst error."""
+def prepare(stream, pd, src, exact_weights, weight_copies):
+    """The kernel's name, a timer of its calls, and its worst error."""
     args = {
         "src": upload(stream, src, pd.args["src"]),
         "dst": dnn.Memory(stream.engine, pd.args["dst"]),
@@ -176,4 +176,4 @@ def measure(stream, pd, src, exact_weights, weight_copies):
     primitive = pd.create()
     calls = [primitive.bind(**args, **copy) for copy in weight_copies]
     error = worst_error(stream, calls[-1], args["dst"], src, exact_weights, finish)
-    return {"impl": pd.impl, "time": time_calls(stream, calls), "error": error}
+    return {"impl": pd.impl, "timer": call_timer(stream, calls), "error": error}

@@ -100,8 +100,14 @@ def time_on_host(run):
     return statistics.median(samples) * 1e6
 
 
-def time_torch(calls, repeats=5):
-    """The median device time of one call. `calls` take no argument."""
+def in_turns(timers, rounds=5):
+    """The median of each. They take turns, so that a change of clock rate meets them all."""
+    samples = ([timer() for timer in timers] for _ in range(rounds))
+    return [statistics.median(own) for own in zip(*samples, strict=True)]
+
+
+def torch_timer(calls):
+    """A function that measures the device time of one call. `calls` take no argument."""
     import torch
 
     def elapsed(work):
@@ -120,24 +126,33 @@ def time_torch(calls, repeats=5):
         for call in itertools.islice(itertools.cycle(calls), count):
             call()
     graph.replay()
-    samples = []
-    for _ in range(repeats):
+
+    def timer(kept_alive=calls):
         torch.cuda._sleep(5_000_000)  # The same rest for the card as our spinning kernel gives.
-        samples.append(elapsed(graph.replay) / count)
-    return statistics.median(samples)
+        return elapsed(graph.replay) / count
+
+    return timer
 
 
-def time_calls(stream, calls, repeats=5):
-    """Under either runtime. Each of `calls` takes a stream."""
+def call_timer(stream, calls):
+    """The same for ours, under either runtime. Each of `calls` takes a stream."""
     if stream.engine.runtime == "opencl":
-        return time_opencl(stream, calls, repeats)
+        return functools.partial(time_opencl, stream, calls, 1)
     import torch
 
     def run(call):
         call(dnn.Stream.from_cuda(stream.engine, torch.cuda.current_stream()))
 
     stream.wait()
-    return time_torch([functools.partial(run, call) for call in calls], repeats)
+    return torch_timer([functools.partial(run, call) for call in calls])
+
+
+def time_torch(calls, repeats=5):
+    return in_turns([torch_timer(calls)], repeats)[0]
+
+
+def time_calls(stream, calls, repeats=5):
+    return in_turns([call_timer(stream, calls)], repeats)[0]
 
 
 def clone(stream, memory):

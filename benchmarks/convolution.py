@@ -8,10 +8,9 @@ Both sides are channels-last. torch gets no bias and no relu to compute, since i
 
 import argparse
 import functools
-import statistics
 
 import torch
-from _timing import time_on_host, time_torch
+from _timing import call_timer, in_turns, time_on_host, torch_timer
 
 import dnnpy as dnn
 
@@ -29,7 +28,10 @@ LAYERS = {
 
 
 def measure(engine, inputs, outputs, side, kernel, stride, groups):
-    on_gpu, stream = engine.kind == "gpu", dnn.Stream(engine)
+    on_gpu = engine.kind == "gpu"
+    stream = (
+        dnn.Stream.from_cuda(engine, torch.cuda.current_stream()) if on_gpu else dnn.Stream(engine)
+    )
     batch, dtype, device = (64, torch.bfloat16, "cuda") if on_gpu else (1, torch.float32, "cpu")
     src, weights = (
         torch.randn(dims, device=device).to(dtype, memory_format=torch.channels_last)
@@ -48,20 +50,14 @@ def measure(engine, inputs, outputs, side, kernel, stride, groups):
     args["weights"] = dnn.reorder(stream, args["weights"], pd.args["weights"])
     stream.wait()
     bound = pd.create().bind(**args)
-
-    def ours():
-        if on_gpu:
-            bound(dnn.Stream.from_cuda(engine, torch.cuda.current_stream()))
-        else:
-            bound(stream).wait()
-
-    ours()
+    bound(stream).wait()
     error = ((dst[-1:] - exact).abs() / (exact + exact.std())).max()
     if not error < (2**-7 if on_gpu else 2**-16):
         raise SystemExit(f"{pd} is wrong by {error:.2g} of a typical value")
-    timer = time_torch if on_gpu else lambda calls: time_on_host(*calls)
-    own, theirs = zip(*((timer([ours]), timer([peer])) for _ in range(3)), strict=True)
-    return pd.impl, statistics.median(own), statistics.median(theirs)
+    if on_gpu:
+        return pd.impl, *in_turns([call_timer(stream, [bound]), torch_timer([peer])])
+    sides = lambda: bound(stream).wait(), peer
+    return pd.impl, *in_turns([functools.partial(time_on_host, side) for side in sides], 3)
 
 
 def main():

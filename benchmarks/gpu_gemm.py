@@ -19,13 +19,14 @@ from pathlib import Path
 import torch
 from _gpu_cases import Dense, Int4Layer
 from _gpu_report import plot, tables
-from _timing import time_plain_read
+from _timing import in_turns, time_plain_read
 
 import dnnpy as dnn
 
 LAYERS = ("4096x4096", "4096x14336", "14336x4096", "8192x28672")
 TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 FUSED_TOKENS = (1, 64, 4096)
+_ROUNDS = 7
 _TOLERATED_ERROR = 4
 """In roundings to dst's type; see `worst_error`."""
 
@@ -98,21 +99,30 @@ def measure_int4(stream, k, n, tokens):
     layer = Int4Layer(stream, k, n)
     read = time_plain_read(stream, layer.nbytes)
     for m in tokens:
-        row = {"k": k, "n": n, "m": m, "bytes": layer.nbytes, "read": read, **layer.measure(m)}
-        row["cublas"] = layer.cublas(m)
+        ours = layer.prepare(m)
+        timers = {"time": ours.pop("timer"), "cublas": layer.cublas(m)}
         if m <= 16:
-            row["torch_int4"] = layer.torch_int4(m)
+            timers["torch_int4"] = layer.torch_int4(m)
         if m in FUSED_TOKENS:
-            fused = layer.measure(m, fused=True)
-            row |= {"fused": fused["time"], "error": max(row["error"], fused["error"])}
-        yield row
+            fused = layer.prepare(m, fused=True)
+            timers["fused"], ours["error"] = fused["timer"], max(ours["error"], fused["error"])
+        times = dict(zip(timers, in_turns(timers.values(), _ROUNDS), strict=True))
+        yield {"k": k, "n": n, "m": m, "bytes": layer.nbytes, "read": read, **ours, **times}
 
 
 def measure_dense(stream, name):
     shape, modes, (peer, multiply) = DENSE[name]
     case = Dense(stream, *shape)
-    row = {"name": name, "dims": shape[0], **case.measure(**modes)}
-    return row | {"peer": peer, "peer_time": case.peer(multiply())}
+    ours = case.prepare(**modes)
+    time, peer_time = in_turns([ours.pop("timer"), case.peer(multiply())], _ROUNDS)
+    return {
+        "name": name,
+        "dims": shape[0],
+        "peer": peer,
+        **ours,
+        "time": time,
+        "peer_time": peer_time,
+    }
 
 
 def measure_all(options):

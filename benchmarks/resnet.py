@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from _timing import time_on_host, time_torch
+from _timing import call_timer, time_on_host, torch_timer
 from torch.nn.utils import fuse_conv_bn_eval
 from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -46,7 +46,7 @@ def torch_side(model, images):
     torch.backends.cudnn.benchmark = True
     kind = {"device": "cuda", "dtype": torch.half, "memory_format": torch.channels_last}
     run = functools.partial(Folded(model).to(**kind), images.to(**kind))
-    return run().float().cpu().numpy(), lambda: time_torch([run])
+    return run().float().cpu().numpy(), torch_timer([run])
 
 
 def onnxruntime_side(model, images):
@@ -60,14 +60,13 @@ def onnxruntime_side(model, images):
 
 
 def our_side(net, images):
-    def on_torch_stream():
-        stream = dnn.Stream.from_cuda(net.engine, torch.cuda.current_stream())
+    def run(stream):
         for _, call, _ in net.calls:
             call(stream)
 
     logits = net(images.numpy())
     if net.engine.kind == "gpu":
-        return logits, lambda: time_torch([on_torch_stream])
+        return logits, call_timer(net.stream, [run])
     return logits, lambda: time_on_host(lambda: net.step(net.stream).wait())
 
 

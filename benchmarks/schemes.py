@@ -12,7 +12,7 @@ import argparse
 import functools
 
 import numpy as np
-from _timing import copies_for, time_plain_read, time_torch
+from _timing import copies_for, time_calls, time_plain_read, time_torch
 
 import dnnpy as dnn
 from dnnpy import MemoryDesc, Quant
@@ -109,14 +109,12 @@ def measure(torch, pd, **given):
     def memories(tensors):
         return {n: dnn.Memory.from_dlpack(engine(), t).view(pd.args[n]) for n, t in tensors.items()}
 
-    def run(call):
-        call(dnn.Stream.from_cuda(engine(), torch.cuda.current_stream()))
-
+    stream = dnn.Stream.from_cuda(engine(), torch.cuda.current_stream())
     tensors = {n: random_bytes(torch, n, d) for n, d in pd.args.items() if n not in given} | given
     results = []
     for each in (generic_twin(pd), pd):
         tensors["dst"].fill_(255)
-        run(each.create().bind(**memories(tensors)))
+        each.create().execute(stream, **memories(tensors))
         results.append(tensors["dst"].view(torch.bfloat16).float())
     error = (results[1] - results[0]).abs() / (results[0].abs() + results[0].std())
     if not error.max() < 2**-5:
@@ -125,7 +123,7 @@ def measure(torch, pd, **given):
     nbytes = sum(t.nbytes for t in weights.values())
     copies = [{n: t.clone() for n, t in weights.items()} for _ in range(copies_for(nbytes))]
     calls = [pd.create().bind(**memories(tensors | copy)) for copy in copies]
-    return time_torch([functools.partial(run, call) for call in calls], 3), nbytes
+    return time_calls(stream, calls, 3), nbytes
 
 
 def time_scaled_mm(torch, m):

@@ -6,16 +6,15 @@ The weights are u4 in groups of 128, and the activations bf16. `--device cpu` is
 import argparse
 import copy
 import functools
-import statistics
 import time
-import traceback
 
 import torch
+from _timing import copies_for, in_turns, torch_timer
 
 import dnnpy as dnn
 from dnnpy.torch import replace_linears
 
-COLD_BYTES = 400 * 2**20
+ROUNDS = 15
 EAGER_CALLS = 200
 """Few enough that the launches never wait for room in the driver's queue."""
 
@@ -27,22 +26,9 @@ def replayer(calls, device):
         for call in calls:
             call()
 
-    run_all()
-    if device == "cpu":
-        return lambda: host_time(run_all, device, 1) / len(calls)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
-        run_all()
-
-    def replay():
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(5_000_000)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000 / len(calls)
-
-    return replay
+    if device == "cuda":
+        return torch_timer(calls)
+    return lambda: host_time(run_all, device, 1) / len(calls)
 
 
 def host_time(call, device, count=EAGER_CALLS):
@@ -52,11 +38,6 @@ def host_time(call, device, count=EAGER_CALLS):
     for _ in range(count):
         call()
     return (time.perf_counter() - start) / count * 1e6
-
-
-def medians(timers, rounds=15):
-    """They take turns, so that a change of clock rate meets them all."""
-    return map(statistics.median, zip(*([t() for t in timers] for _ in range(rounds)), strict=True))
 
 
 def bare_calls(layer, x, count, is_for_any_m):
@@ -90,7 +71,7 @@ def measure(inputs, outputs, tokens, device):
     dense = torch.nn.Linear(inputs, outputs, bias=False, device=device, dtype=torch.bfloat16)
     replace_linears(holder := torch.nn.Sequential(dense), "u4")
     layer = holder[0]
-    count = min(64, -(-COLD_BYTES // (inputs * outputs // 2)))
+    count = copies_for(inputs * outputs // 2)
     layers, floats = ([copy.deepcopy(each) for _ in range(count)] for each in (layer, dense))
     for rows in tokens:
         x = torch.randn(rows, inputs, device=device, dtype=torch.bfloat16)
@@ -98,7 +79,7 @@ def measure(inputs, outputs, tokens, device):
         torch.testing.assert_close(layer(x).double(), expected, rtol=0.02, atol=0.02)
         sides = [[functools.partial(each, x) for each in side] for side in (layers, floats)]
         sides += [bare_calls(layer, x, count, is_for_any_m) for is_for_any_m in (True, False)]
-        ours, bf16, bare, fixed = medians([replayer(calls, device) for calls in sides])
+        ours, bf16, bare, fixed = in_turns([replayer(calls, device) for calls in sides], ROUNDS)
         print(
             f"{inputs} x {outputs}, M = {rows}, in a graph: layer {ours:.1f} µs, bare primitive "
             f"{bare:.1f} ({ours / bare - 1:+.1%}), one made for this M {fixed:.1f} "
@@ -107,7 +88,9 @@ def measure(inputs, outputs, tokens, device):
         )
     x = torch.randn(1, 1, inputs, device=device, dtype=torch.bfloat16)
     calls = lambda: layer(x), lambda: dense(x), lambda: torch.nn.functional.linear(x, dense.weight)
-    ours, module, function = medians([functools.partial(host_time, c, device) for c in calls])
+    ours, module, function = in_turns(
+        [functools.partial(host_time, c, device) for c in calls], ROUNDS
+    )
     print(
         f"{inputs} x {outputs}, eager host time: layer {ours:.1f} µs, nn.Linear {module:.1f}, "
         f"F.linear {function:.1f}",
@@ -122,15 +105,10 @@ def main():
     parser.add_argument("--tokens", nargs="+", type=int)
     options = parser.parse_args()
     is_gpu = options.device == "cuda"
-    if is_gpu:  # The default stream cannot be captured.
-        torch.cuda.set_stream(torch.cuda.Stream())
     for shape in options.layers or (["4096x4096", "4096x14336"] if is_gpu else ["256x256"]):
-        tokens = options.tokens or ([1, 16, 2048] if is_gpu else [1, 16])
-        try:
-            with torch.no_grad():
-                measure(*map(int, shape.split("x")), tokens, options.device)
-        except Exception:
-            traceback.print_exc()
+        tokens = options.tokens or ([1, 16, 70, 300, 1100, 2048] if is_gpu else [1, 16])
+        with torch.no_grad():
+            measure(*map(int, shape.split("x")), tokens, options.device)
 
 
 if __name__ == "__main__":
