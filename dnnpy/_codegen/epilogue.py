@@ -73,12 +73,14 @@ def fetching_epilogue_source(problem: Problem) -> str:
         name: f"{name}_decode8(as_{storage_type(views[name].dtype)}8(sides.{name}))"
         for name in sides
     }
-    steps = _vector_steps(problem, fetched)
-    if problem.dst.dtype.bits == 8:  # As in oneDNN. Dividing would take longer than all the rest.
-        steps = [step.replace("x /= ", "x *= (T)1 / ") for step in steps]
+    reciprocal = None
+    if problem.dst.dtype.bits == 8 and "dst_scales" in views:
+        # As in oneDNN. Dividing would take longer than all the rest.
+        reciprocal = f"(T)1 / {fetched.get('dst_scales', 'dst_scales_load8(b, m, n)')}"
         if "dst_scales" in numbers:
             numbers["dst_scales"] = f"1 / {numbers['dst_scales']}"
-            steps = [step.replace("(T)1 / (T)constants.dst_", "constants.dst_") for step in steps]
+            reciprocal = fetched["dst_scales"]
+    steps = _vector_steps(problem, fetched, reciprocal)
     words = {f"{types[name]} {name}": f"as_{types[name]}({name}_get8(b, m, n))" for name in sides}
     return (
         _fetcher("Constants", "", {f"real {name}": load for name, load in numbers.items()})
@@ -112,14 +114,19 @@ def _row_major_index(problem: Problem) -> str:
     return f"((ulong)b * M + m) * {'(N / 2)' if glu_of(problem.post_ops) else 'N'} + n"
 
 
-def _vector_steps(problem: Problem, fetched: Mapping[str, str]) -> list[str]:
+def _vector_steps(
+    problem: Problem, fetched: Mapping[str, str], reciprocal: str | None = None
+) -> list[str]:
     if not _draws(problem):
-        return _steps(problem, "8", fetched)
+        return _steps(problem, "8", fetched, reciprocal)
     lanes = (f"epilogue(ARGS, x.s{lane}, b, m, n + {lane})" for lane in range(8))
     return [f"x = (real8)({', '.join(lanes)});"]
 
 
-def _steps(problem: Problem, width: str, fetched: Mapping[str, str]) -> list[str]:
+def _steps(
+    problem: Problem, width: str, fetched: Mapping[str, str], reciprocal: str | None = None
+) -> list[str]:
+    """`fetched` is C for operands that are loaded already, and `reciprocal` for 1 / dst's scale."""
     views, place = problem.views, _row_major_index(problem)
 
     def load(name: str) -> str:
@@ -148,11 +155,11 @@ def _steps(problem: Problem, width: str, fetched: Mapping[str, str]) -> list[str
     if problem.dst_mode != "static":
         limit = real_literal(largest(problem.dst.dtype))
         steps += [
-            f"x *= (T)1 / {load('dst_scales')};",
+            f"x *= {reciprocal or '(T)1 / ' + load('dst_scales')};",
             f"x = x > {limit} ? (T){limit} : x < -{limit} ? (T)-{limit} : x;",
         ]
     elif "dst_scales" in views:
-        steps.append(f"x /= {load('dst_scales')};")
+        steps.append(f"x *= {reciprocal};" if reciprocal else f"x /= {load('dst_scales')};")
     if "dst_zero_points" in views:
         steps.append(f"x += {load('dst_zero_points')};")
     if "rounding_seed" in views:

@@ -87,9 +87,10 @@ def test_tensor_cores_fit_without_spills(engine, facts, layer, tmp_path):
     assert len(set(texts)) == (3 if layer is LAYERS["stem"] else 1)
     ptx = ptxas.compile_to_ptx(text, facts)
     assert re.search(rb"mma\.sync\.aligned|wgmma\.mma_async", ptx)
-    report = ptxas.assemble(text, facts, tmp_path, for_cuda=bool(facts.dynamic_shared))
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
-    assert "serialized" not in report
+    for each in set(texts):
+        report = ptxas.assemble(each, facts, tmp_path, for_cuda=bool(facts.dynamic_shared))
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+        assert "serialized" not in report
     # The assembler itself refuses too much static memory.
     for entry in re.findall(r"\.entry (\w+)", ptx.decode()):
         assert dynamic_shared_bytes(ptx, entry) <= facts.dynamic_shared

@@ -31,8 +31,8 @@ INLINE uint4 fragment(const uint4 cells[BLOCKS], const uint bias[4], int tile, i
 #if PACKED
     const uint2 first = step ? cells[0].hi : cells[0].lo;
     const uint2 last = step ? cells[BLOCKS - 1].hi : cells[BLOCKS - 1].lo;
-    return (uint4)(unpack(first.x, last.x, r, bias[r]), unpack(first.x, last.x, r + 1, bias[r + 1]),
-                   unpack(first.y, last.y, r, bias[r]), unpack(first.y, last.y, r + 1, bias[r + 1]));
+    return (uint4)(weight_pair(first.x, last.x, r, bias[r]), weight_pair(first.x, last.x, r + 1, bias[r + 1]),
+                   weight_pair(first.y, last.y, r, bias[r]), weight_pair(first.y, last.y, r + 1, bias[r + 1]));
 #else
     const uint2 even = step ? cells[r].hi : cells[r].lo, odd = step ? cells[r + 1].hi : cells[r + 1].lo;
     return (uint4)(even.x, odd.x, even.y, odd.y);

@@ -12,12 +12,12 @@ INLINE uint fill_table(local uint4* table) {
     return shared_address(table) + get_local_id(0) % 32 * 4;
 }
 
-INLINE uint unpack_by_table(uint word, int r, uint table) {
+// As `unpack`. The table's address takes the place of the bias, which a codebook has no use for.
+INLINE uint weight_pair(uint word, uint unused, int r, uint table) {
     const uint bytes = r % 2 ? select_bits(word << 12, word, 0xf0f00000) : select_bits(word, word >> 12, 0xf0f0);
     return *(local const uint*)(size_t)(permute(bytes, 0, 0x4440 + r % 2 * 2 + r / 2) * 128 + table);
 }
-// The table's address takes the place of the bias, which a codebook has no use for.
-#define unpack(first, last, r, table) unpack_by_table(first, r, table)
 #else
+#define weight_pair unpack
 #define fill_table(table) 0
 #endif

@@ -57,11 +57,14 @@ INLINE uint look_up(uint word, int r) {
 
 // The fields of fp4, moved to their places in a 16-bit float, are its value over 2^126 (bf16) or 2^14.
 INLINE uint shrunken_fp4(uint word, int r) {
-    // In bf16, two columns' signs and magnitudes fit side by side, four bits apart.
+#if IS_BF16
+    // Two columns' signs and magnitudes fit side by side, four bits apart.
     const uint both = r < 2 ? select_bits(word << 2, word << 8, TWICE(0x8800)) : select_bits(word >> 6, word, TWICE(0x8800));
-    if (IS_BF16) return (r % 2 ? both : both << 4) & TWICE(0x81c0);
+    return (r % 2 ? both : both << 4) & TWICE(0x81c0);
+#else
     word <<= 12 - 4 * r;
     return mask_and_flip(word, TWICE(0x8000), word >> 3 & TWICE(0x0e00));
+#endif
 }
 
 #define CONVERTS_WEIGHTS (weights_type == TYPE_f8_e4m3 && CONVERTS_FP8)
