@@ -20,7 +20,7 @@ from .failures import BuildError
 
 _DISK_FORMAT = "programs-v1"
 _PROGRAMS_IN_MEMORY = 2048
-_BUILD_THREADS = 8
+_BUILD_THREADS = 16
 
 
 @attrs.frozen(cache_hash=True)

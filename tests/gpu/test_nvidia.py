@@ -172,7 +172,9 @@ def test_the_first_use_check_passes_a_right_kernel(nvidia, monkeypatch, name):
         ("wgmma", w4a8(150, 2176, 300, token_group=128)),
         ("mma_decode", w4a8(11, 2176, 300, group=64)),
         ("mma", dense(150, 2200, 296)),
+        ("mma", quantized(150, 520, 296)),
         ("wgmma", quantized(270, 2200, 300)),
+        ("wgmma", quantized(270, 520, 296)),
         ("wgmma", quantized(270, 2200, 300, "bf16", "u8", group=32, scale="f32")),
         ("wgmma", dense(150, 2200, 296)),
         ("wgmma", dense(152, 2200, 301, tags=("ba", "ba", None))),
@@ -205,6 +207,15 @@ def test_runtime_m_builds_nothing_after_create(nvidia, rng):
         descs = {"src": dnn.MemoryDesc((m, 384), "f16"), "dst": dnn.MemoryDesc((m, 136), "f16")}
         check_matmul(pd, nvidia, rng, descs)
     assert nvidia.engine.programs_built == built
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("impl", ["mma", "wgmma"])
+def test_runtime_m_splits_a_thin_last_wave(nvidia, rng, impl):
+    pd = describe(nvidia, quantized(dnn.RUNTIME, 2048, 136, tag="any"), impl)
+    for m in (1030, 2050):
+        descs = {"src": dnn.MemoryDesc((m, 2048), "f16"), "dst": dnn.MemoryDesc((m, 136), "f16")}
+        check_matmul(pd, nvidia, rng, descs)
 
 
 @pytest.mark.parametrize("name", ["u4 bf16", "u4 partial group", "f16", "s8 exact"])

@@ -18,7 +18,8 @@ def chosen(sm, problem):
 def wgmma_program(lowering, tile):
     problem, facts = lowering.folded, lowering.policy.facts
     operands = choose_operands(problem, facts, has_fp8=True)
-    return lowering.selection.ranked[0].gemm_launch(problem, facts, operands, tile).text
+    shape = tiles.Shape(*tile[:3], per_kilobyte=1, finish=1, join=1)
+    return lowering.selection.ranked[0].gemm_launch(problem, facts, operands, tile, shape).text
 
 
 @pytest.mark.parametrize(("sm", "tiled"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
@@ -94,6 +95,23 @@ def test_all_parts_of_split_tiles_run_at_once(resident):
         schedule = tile.schedule(1, 64, n, 2**15, resident)
         assert schedule.split_count <= resident
         assert schedule.whole_tiles + schedule.split_tiles == n // 128
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "splits"),
+    [(1100, 4096, True), (2100, 4096, True), (4096, 4096, False), (2100, 1024, False)],
+)
+def test_each_call_of_a_runtime_m_splits_k_where_that_pays(m, k, splits):
+    lowering = ptxas.lower(90, **quantized(RUNTIME, k, 4096, tag="any"), impl="wgmma")
+    variant, actual = lowering.route(ptxas.lower(90, **quantized(m, k, 4096, tag="any")).problem)
+    [launch] = lowering.selection.ranked[0].launches(variant, lowering.policy.facts)
+    assert bool(launch.scratch["partial"](actual)) == splits
+
+
+@pytest.mark.parametrize(("m", "height"), [(520, 136), (560, 144)])
+def test_a_tile_is_no_higher_than_m_needs(m, height):
+    [text] = ptxas.programs(ptxas.lower(90, **quantized(m, 4096, 4096, tag="any")))
+    assert f"#define TILE_M {height}\n" in text.source
 
 
 @pytest.mark.parametrize("group", [32, 128])

@@ -16,7 +16,7 @@ from ...._core.memory_desc import MemoryDesc
 from . import images, packed, tiles
 from .operands import Operands, choose_operands, declare_operands
 from .repack import copy_launches
-from .tiles import Schedule, Tile
+from .tiles import Schedule, Shape, Tile
 
 STAGING_PER_THREAD = 4096 // 32
 """The bytes of shared memory through which the sums leave; see tile_epilogue.h."""
@@ -37,7 +37,7 @@ class TiledKernel(TunableGemm[Tile]):
 
     @abc.abstractmethod
     def gemm_launch(
-        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
+        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile, shape: Shape
     ) -> Launch: ...
 
     def layouts(self, problem: GemmProblem, facts: DeviceFacts) -> Mapping[str, MemoryDesc]:
@@ -66,19 +66,31 @@ class TiledKernel(TunableGemm[Tile]):
     def launches(self, problem: GemmProblem, facts: DeviceFacts) -> list[Launch]:
         operands = choose_operands(problem, facts, self.has_fp8)
         own = images.over_copy(problem) if operands.src.needs_images else problem
-        gemm = self.gemm_launch(own, facts, operands, self.tile(problem, facts))
+        tile = self.tile(problem, facts)
+        shape = next(s for s in self.shapes(problem, facts, operands) if s[:3] == tile[:3])
+        gemm = self.gemm_launch(own, facts, operands, tile, shape)
         return [*copy_launches(problem, facts, operands), gemm]
 
 
 def declare_tiles(
-    source: Source[GemmProblem], problem: GemmProblem, operands: Operands, tile: Tile, resident: int
+    source: Source[GemmProblem],
+    problem: GemmProblem,
+    operands: Operands,
+    tile: Tile,
+    shape: Shape,
+    units: int,
 ) -> Callable[[GemmProblem], int]:
-    """Returns how many work items a call has. `resident` work-groups can run at once."""
+    """Returns how many work items a call has on `units` multiprocessors."""
 
     def schedule(p: GemmProblem) -> Schedule:
         if p.is_ragged:
             return Schedule(p.row_tiles(tile.m) * ceil_div(p.n, tile.n), 0, 1)
-        return tile.schedule(p.batch, p.m, p.n, p.k * operands.element_bytes, resident)
+        k_bytes = p.k * operands.element_bytes
+        if p.m == problem.rows and RUNTIME not in (problem.batch, problem.k, problem.n):
+            return tile.schedule(p.batch, p.m, p.n, k_bytes, shape.resident * units)
+        # The tile's splits were chosen for other extents, whose last wave was fuller or thinner.
+        schedules = shape.schedules(p.batch, p.m, p.n, k_bytes, units)
+        return min(schedules, key=lambda each: shape.time(each, k_bytes, units))
 
     declare_operands(source, problem, operands)
     tile_k = tile.k_bytes // operands.element_bytes
@@ -95,7 +107,7 @@ def declare_tiles(
     return lambda p: schedule(p).whole_tiles + schedule(p).split_count
 
 
-def stage_bytes(problem: GemmProblem, operands: Operands, tile: Tile) -> int:
+def stage_bytes(problem: GemmProblem, operands: Operands, tile: Tile | Shape) -> int:
     """The shared memory that the operands of one stage take."""
     bits = problem.weights.dtype.bits if operands.is_packed else operands.weights.dtype.bits
     return tile.k_bytes * (tile.m + tile.n * bits // (8 * operands.element_bytes))

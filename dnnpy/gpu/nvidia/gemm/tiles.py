@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ...._codegen.problem import GemmProblem
 from ...._core.device_facts import DeviceFacts
-from ...._core.extents import RUNTIME, Dims, ceil_div
+from ...._core.extents import RUNTIME, ceil_div
 
+_MAX_SPLITS = (1, 2, 4, 8)
 _LEAST_SPLIT_BYTES = 1024
 """A shorter part of K saves less time than adding up the parts takes."""
 _READ_RATE = 23_500
@@ -60,6 +61,24 @@ class Shape(NamedTuple):
     """To add up the parts of a split K."""
     resident: int = 1
     """How many such work-groups share a multiprocessor."""
+
+    def schedules(
+        self, batch: int, m: int, n: int, k_bytes: int, units: int
+    ) -> dict[Schedule, Tile]:
+        """Each with the tile of fewest splits that gives it."""
+        found: dict[Schedule, Tile] = {}
+        for max_splits in _MAX_SPLITS:
+            tile = Tile(self.m, self.n, self.k_bytes, max_splits)
+            found.setdefault(tile.schedule(batch, m, n, k_bytes, self.resident * units), tile)
+        return found
+
+    def time(self, schedule: Schedule, k_bytes: int, units: int, reading: float = 0) -> float:
+        """On `units` multiprocessors, if the operands take `reading` to arrive."""
+        waves = ceil_div(schedule.whole_tiles, self.resident * units)
+        is_split = bool(schedule.split_tiles)
+        summing = (waves + is_split / schedule.splits) * self.per_kilobyte * k_bytes / 1024
+        ending = (waves + is_split) * self.finish + is_split * self.join
+        return overlapped(summing, reading) + ending
 
 
 Shapes = tuple[Shape, ...]
@@ -134,14 +153,14 @@ def ranked(
 ) -> Mapping[Tile, float]:
     """The tiles with their estimated times, fastest first."""
     batch, m, k, n = likely_extents(problem)
-    reading, splits = reading_time(problem, facts), (1,) if problem.is_ragged else (1, 2, 4, 8)
-    return _ranked(shapes, splits, batch, m, n, k * element_bytes, facts.compute_units, reading)
+    reading, may_split = reading_time(problem, facts), not problem.is_ragged
+    return _ranked(shapes, may_split, batch, m, n, k * element_bytes, facts.compute_units, reading)
 
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(
     shapes: Shapes,
-    splits: Dims,
+    may_split: bool,
     batch: int,
     m: int,
     n: int,
@@ -149,17 +168,13 @@ def _ranked(
     units: int,
     reading: float,
 ) -> Mapping[Tile, float]:
-    times: dict[tuple[Shape, Schedule], tuple[float, Tile]] = {}
-    for shape in shapes:
-        resident = shape.resident * units
-        for max_splits in splits:
-            tile = Tile(shape.m, shape.n, shape.k_bytes, max_splits)
-            schedule = tile.schedule(batch, m, n, k_bytes, resident)
-            waves, is_split = ceil_div(schedule.whole_tiles, resident), bool(schedule.split_tiles)
-            summing = (waves + is_split / schedule.splits) * shape.per_kilobyte * k_bytes / 1024
-            ending = (waves + is_split) * shape.finish + is_split * shape.join
-            times.setdefault((shape, schedule), (overlapped(summing, reading) + ending, tile))
-    return {tile: time for time, tile in sorted(times.values())}
+    times = (
+        (shape.time(schedule, k_bytes, units, reading), tile)
+        for shape in shapes
+        for schedule, tile in shape.schedules(batch, m, n, k_bytes, units).items()
+        if may_split or tile.max_splits == 1
+    )
+    return {tile: time for time, tile in sorted(times)}
 
 
 def likely_extents(problem: GemmProblem) -> tuple[int, int, int, int]:

@@ -5,13 +5,13 @@ from ...._codegen.problem import GemmProblem
 from ...._codegen.source import Source
 from ...._core.device_facts import DeviceFacts
 from ...._core.dtypes import DType
-from ...._core.extents import round_up
+from ...._core.extents import RUNTIME, ceil_div, round_up
 from .. import limits, ptx_edits
 from ..wgmma_macro import wgmma_macro
 from . import packed, tiles
 from .operands import Operands, choose_operands
 from .tiled import STAGING_PER_THREAD, TiledKernel, declare_tiles, stage_bytes
-from .tiles import Tile
+from .tiles import Shape, Tile
 
 _MIN_STAGES = 3
 """See `prepare_scales` in wgmma_loader.h."""
@@ -42,15 +42,16 @@ class Wgmma(TiledKernel):
         return tiles.WGMMA_PACKED if operands.is_packed else tiles.WGMMA_DENSE
 
     def gemm_launch(
-        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile
+        self, problem: GemmProblem, facts: DeviceFacts, operands: Operands, tile: Tile, shape: Shape
     ) -> Launch:
+        tile = _trimmed(problem, operands, tile)
         slices = 2 if operands.is_packed and tile.n == 64 and not operands.has_byte_tokens else 1
         groups = min(2, tile.n * slices // 64) if operands.is_packed else tile.m // 64
         if _stages(problem, facts, operands, tile, groups) < _MIN_STAGES:
             tile = tile._replace(k_bytes=tile.k_bytes // 2)
         resident = facts.compute_units
         source = Source(problem, facts)
-        work_count = declare_tiles(source, problem, operands, tile, resident)
+        work_count = declare_tiles(source, problem, operands, tile, shape, resident)
         # The assemblers of CUDA 12.3 and 12.4 take a map's strides in units of 16 bytes.
         source.define(MAP_STRIDE_UNIT=16 if facts.cuda_version < (12, 5) else 1)
         stages = _stages(problem, facts, operands, tile, groups)
@@ -74,6 +75,15 @@ class Wgmma(TiledKernel):
         return source.launch(
             "gpu/nvidia/gemm/wgmma.cl", "wgmma_gemm", grid, binary_edits=ptx_edits.WGMMA
         )
+
+
+def _trimmed(problem: GemmProblem, operands: Operands, tile: Tile) -> Tile:
+    """Tokens come in steps of 8, and the tiles' heights in steps of 16."""
+    if not operands.is_packed or operands.has_byte_tokens or problem.is_ragged:
+        return tile
+    lower = tile._replace(m=tile.m - 8)
+    fits = problem.m != RUNTIME and ceil_div(problem.m, lower.m) == ceil_div(problem.m, tile.m)
+    return lower if fits else tile
 
 
 def _stages(
