@@ -20,7 +20,8 @@ from .failures import BuildError
 
 _DISK_FORMAT = "programs-v1"
 _PROGRAMS_IN_MEMORY = 2048
-_BUILD_THREADS = 16
+_BUILD_THREADS = 4
+"""NVIDIA's driver compiles one program at a time, but assembles another meanwhile."""
 
 
 @attrs.frozen(cache_hash=True)

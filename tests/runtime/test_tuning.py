@@ -81,17 +81,17 @@ def test_a_kernel_that_beats_the_built_in_one_takes_its_place(engine, two_tiles,
 
 def test_a_runtime_m_is_tuned_for_every_range(engine, two_tiles):
     results = dnn.tune(describe(engine, dnn.RUNTIME))
-    assert len(results) == len(stored_tiles(engine)) == 20
+    assert len(results) == len(stored_tiles(engine)) == 16
     assert all(0 < result.time <= result.built_in_time for result in results)
 
 
 @pytest.mark.parametrize(
     ("dims", "strides", "ranges"),
     [
-        ((dnn.RUNTIME, 24), (40, 1), 20),
-        ((dnn.RUNTIME, 24), (dnn.RUNTIME, 2), 20),
+        ((dnn.RUNTIME, 24), (40, 1), 16),
+        ((dnn.RUNTIME, 24), (dnn.RUNTIME, 2), 16),
         ((dnn.RUNTIME, 24), (1, 20), 5),  # M is at most 20.
-        ((2, dnn.RUNTIME, 24), (dnn.RUNTIME, 40, 1), 20),
+        ((2, dnn.RUNTIME, 24), (dnn.RUNTIME, 40, 1), 16),
     ],
 )
 def test_a_runtime_m_is_tuned_with_its_strides(engine, monkeypatch, dims, strides, ranges):

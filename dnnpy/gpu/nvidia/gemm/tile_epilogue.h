@@ -17,7 +17,6 @@
 
 #define HAS_OUTER_SCALES (SCALES_SRC && HAS_src_scales || SCALES_WEIGHTS && HAS_weights_scales || SUPER_SCALES_SUMS)
 #define ONLY_ROUNDS (dst_bits == 16 && !HAS_EPILOGUE && !HAS_OUTER_SCALES && ADDENDS == 1)
-#define ROUNDS_FIRST (ONLY_ROUNDS && N % 8 == 0)
 #define RUN_STEP (4 * SHARERS)
 #define RUNS_PER_CHUNK (RUNS < CHUNK_M / RUN_STEP ? RUNS : CHUNK_M / RUN_STEP)
 #define CHUNKS CEIL_DIV(RUNS, RUNS_PER_CHUNK)
@@ -200,7 +199,7 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, Invariants invariants, local 
     if (corner.x >= M || corner.y >= N) return;
     staging += warp / SHARERS * SHARERS * 4096;
 #if ONLY_ROUNDS
-    if (ROUNDS_FIRST && work.splits == 1) {
+    if (N % 8 == 0 && work.splits <= 1) {
         store_rounded(ARGS, sums, staging, work, warp, corner);
         return;
     }
@@ -208,7 +207,7 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, Invariants invariants, local 
     const int slot = work.slot * WARPS + warp;
     global sum_t4* parts = (global sum_t4*)partial_ptr + slot * SPLITS * RUNS * 64 + get_local_id(0) % 32;
     RunOperands operands[RUNS_PER_CHUNK];
-    if (work.splits == 1) fetch_chunk(ARGS, operands, work, warp, corner);
+    if (work.splits <= 1) fetch_chunk(ARGS, operands, work, warp, corner);
     stage_chunk(staging, sums, 0, warp, fresh_lane(), false);
     NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         const int2 step = (int2)(CHUNK_STEP_M, CHUNK_STEP_N), start = corner + chunk * step;
@@ -228,7 +227,7 @@ INLINE void finish_tile(PARAMS, const sum_t* sums, Invariants invariants, local 
                 global sum_t4* to = parts + (work.split * RUNS + run) * 64;
                 if (RUNS % RUNS_PER_CHUNK == 0 || run < RUNS) to[0] = runs[i].lo, to[32] = runs[i].hi;
             }
-        } else if (!ROUNDS_FIRST && is_whole(work, start)) {
+        } else if (is_whole(work, start)) {
             RunResult results[RUNS_PER_CHUNK];
             UNROLL for (int i = 0; i < RUNS_PER_CHUNK; i++) {
                 const int2 place = start + run_place(warp, lane, i);
