@@ -80,7 +80,7 @@ def compile_ahead(options):
     Call it before anything has started OpenCL or CUDA, which a fork would not survive.
     """
     jobs = [
-        functools.partial(Int4Layer.descriptor, m=m, k=k, n=n, fused=fused)
+        functools.partial(Int4Layer.descriptor, m=m, k=k, n=n, dtype=options.dtype, fused=fused)
         for k, n in options.layers
         for m in options.tokens
         for fused in (False, True)[: 1 + (m in FUSED_TOKENS)]
@@ -95,8 +95,8 @@ def _dense_descriptor(name, engine):
     return Dense.descriptor(engine, *shape, **modes)
 
 
-def measure_int4(stream, k, n, tokens):
-    layer = Int4Layer(stream, k, n)
+def measure_int4(stream, k, n, tokens, dtype):
+    layer = Int4Layer(stream, k, n, dtype)
     read = time_plain_read(stream, layer.nbytes)
     for m in tokens:
         ours = layer.prepare(m)
@@ -131,7 +131,7 @@ def measure_all(options):
     results["read_rate"] = 2**30 / time_plain_read(stream, 2**30) * 1e6
     results["int4"], results["dense"] = [], []
     for k, n in options.layers:
-        for row in measure_int4(stream, k, n, options.tokens):
+        for row in measure_int4(stream, k, n, options.tokens, options.dtype):
             print(row, file=sys.stderr)
             results["int4"].append(row)
     for name in options.dense:
@@ -145,6 +145,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
     parser.add_argument("--layers", type=_layer, nargs="*", default=[*map(_layer, LAYERS)])
     parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS)
+    parser.add_argument("--dtype", choices=("f16", "bf16"), default="f16", help="of u4's tokens")
     parser.add_argument("--dense", choices=DENSE, nargs="*", default=DENSE, metavar="NAME")
     parser.add_argument("--compile-only", action="store_true", help="only fill the disk cache")
     options = parser.parse_args()
