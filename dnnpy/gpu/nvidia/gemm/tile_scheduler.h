@@ -17,7 +17,8 @@
 #define K_STEPS CEIL_DIV(K, TILE_K)
 // A tile's last chunk (tile_epilogue.h) may reach below it.
 #define bottom_of(work) min(M, (work).m + TILE_M)
-#define BAND (2048 / TILE_M)
+// Beside packed weights src is most of the traffic, so the tiles that share its rows should be neighbours.
+#define BAND (PACKED && N < 8192 ? 1 : 2048 / TILE_M)
 
 typedef struct {
     int b, m, n;
