@@ -28,15 +28,10 @@ def _is_x86(facts: DeviceFacts) -> bool:
     return bool(facts.cpu_features & {"AuthenticAMD", "GenuineIntel"})
 
 
-def _is_hopper_under_cuda_13(facts: DeviceFacts) -> bool:
-    """Only the CUDA runtime has dynamic shared memory."""
-    return facts.nvidia_sm == 90 and facts.cuda_version >= (13, 0) and facts.dynamic_shared > 0
-
-
 RUN_ON: dict[str, Callable[[DeviceFacts], bool]] = {
     "intel": lambda facts: _is_x86(facts) and "Intel" in facts.platform,
     "cpu": _is_x86,
-    "nvidia": _is_hopper_under_cuda_13,
+    "nvidia": lambda facts: facts.nvidia_sm == 90 and facts.cuda_version >= (13, 0),
     "generic": lambda facts: _is_x86(facts) or facts.nvidia_sm == 90,
 }
 """By family, the kinds of device on which the tests have passed; see docs/guides/devices.md."""

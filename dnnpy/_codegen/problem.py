@@ -17,7 +17,8 @@ MAX_INDEX = 2**31 - 2**20
 """Indices are 32-bit up to here, which leaves room to round up to a tile. Offsets are 64-bit."""
 
 ROW_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096)
-"""A RUNTIME M is dispatched once for each of these; a call takes the first that covers it."""
+"""A RUNTIME M is dispatched once for each of these; a call takes the first that covers it.
+Tuning files name them, so none may go. One whose tile is new adds a program to every layer."""
 
 _SMALL_MATRIX = 2**18
 """Plain weights up to this size, with an odd extent, are likely another layer's results."""

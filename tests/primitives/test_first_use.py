@@ -107,7 +107,7 @@ def cpu(platform, *features):
     ("facts", "families"),
     [
         (ptxas.nvidia_facts(90, runtime="cuda"), {"nvidia", "generic"}),
-        (ptxas.nvidia_facts(90), {"generic"}),
+        (ptxas.nvidia_facts(90), {"nvidia", "generic"}),
         (ptxas.nvidia_facts(90, (12, 8), "cuda"), {"generic"}),
         (ptxas.nvidia_facts(80), set()),
         (DeviceFacts(name="Arc", kind="gpu", platform="Intel(R) OpenCL Graphics"), set()),

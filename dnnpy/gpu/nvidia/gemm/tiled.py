@@ -94,7 +94,7 @@ def declare_tiles(
 
     declare_operands(source, problem, operands)
     tile_k = tile.k_bytes // operands.element_bytes
-    source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k)
+    source.define(TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile_k, HAS_EPILOGUE=problem.has_epilogue)
     if operands.is_packed:
         packed.define_decoder(source, problem, tile_k // packed.UNIT)
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
@@ -102,7 +102,6 @@ def declare_tiles(
     sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
     source.scratch("partial", DType.f32, lambda p: schedule(p).split_count * sums)
     source.split_k_workspace(lambda p: schedule(p).split_tiles * _WORDS_PER_SPLIT_TILE)
-    source.define(HAS_EPILOGUE=problem.has_epilogue)
     source.late_code(fetching_epilogue_source(problem))
     return lambda p: schedule(p).whole_tiles + schedule(p).split_count
 
