@@ -89,8 +89,7 @@ def declare_tiles(
         if p.m == problem.rows and RUNTIME not in (problem.batch, problem.k, problem.n):
             return tile.schedule(p.batch, p.m, p.n, k_bytes, shape.resident * units)
         # The tile's splits were chosen for other extents, whose last wave was fuller or thinner.
-        schedules = shape.schedules(p.batch, p.m, p.n, k_bytes, units)
-        return min(schedules, key=lambda each: shape.time(each, k_bytes, units))
+        return tiles.fastest_schedule(shape, p.batch, p.m, p.n, k_bytes, units)
 
     declare_operands(source, problem, operands)
     tile_k = tile.k_bytes // operands.element_bytes
@@ -99,7 +98,7 @@ def declare_tiles(
         packed.define_decoder(source, problem, tile_k // packed.UNIT)
     source.value("WHOLE_TILES", lambda p: schedule(p).whole_tiles, per_call=True)
     source.value("SPLITS", lambda p: schedule(p).splits, per_call=True)
-    sums = round_up(tile.m, 32) * tile.n  # In whole chunks.
+    sums = round_up(tile.m, 32) * tile.n  # A work-group's runs cover up to 32 rows at once.
     source.scratch("partial", DType.f32, lambda p: schedule(p).split_count * sums)
     source.split_k_workspace(lambda p: schedule(p).split_tiles * _WORDS_PER_SPLIT_TILE)
     source.late_code(fetching_epilogue_source(problem))

@@ -177,6 +177,14 @@ def _ranked(
     return {tile: time for time, tile in sorted(times)}
 
 
+@functools.lru_cache(maxsize=64)  # A call asks for its grid, each value and each buffer.
+def fastest_schedule(
+    shape: Shape, batch: int, m: int, n: int, k_bytes: int, units: int
+) -> Schedule:
+    schedules = shape.schedules(batch, m, n, k_bytes, units)
+    return min(schedules, key=lambda each: shape.time(each, k_bytes, units))
+
+
 def likely_extents(problem: GemmProblem) -> tuple[int, int, int, int]:
     """The batch, M, K and N that tiles are chosen for."""
     k, n = (_UNKNOWN_EXTENT if extent == RUNTIME else extent for extent in (problem.k, problem.n))

@@ -51,7 +51,7 @@ class Wgmma(TiledKernel):
             tile = tile._replace(k_bytes=tile.k_bytes // 2)
         resident = facts.compute_units
         source = Source(problem, facts)
-        work_count = declare_tiles(source, problem, operands, tile, shape, resident)
+        work_count = declare_tiles(source, problem, operands, tile, shape, facts.compute_units)
         # The assemblers of CUDA 12.3 and 12.4 take a map's strides in units of 16 bytes.
         source.define(MAP_STRIDE_UNIT=16 if facts.cuda_version < (12, 5) else 1)
         stages = _stages(problem, facts, operands, tile, groups)
